@@ -1,0 +1,18 @@
+"""Executors claim primitives, fuse them, and run them from one straight-line function for each pass."""
+
+from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.planner import CompiledPass, ExecutorFailure, compile_pass, stored_values
+from fusionbackend.executors.torch import TorchExecutor
+from fusionbackend.executors.triton import TritonExecutor
+
+EXECUTORS: dict[str, type[Executor]] = {executor.name: executor for executor in (TritonExecutor, TorchExecutor)}
+
+__all__ = [
+    "EXECUTORS",
+    "CompiledPass",
+    "Executor",
+    "ExecutorFailure",
+    "Region",
+    "compile_pass",
+    "stored_values",
+]

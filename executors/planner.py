@@ -1,0 +1,104 @@
+"""From a program to a function: claim, place, fuse, compile and emit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusionbackend.executors.codegen import FunctionWriter, PassFunction, load_source
+from fusionbackend.executors.fusion import fuse
+from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.placement import Placement
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.unsupported import Unsupported
+from fusionbackend.lowering.verify import verify
+
+
+@dataclass
+class ExecutorFailure:
+    region: Region
+    error: Exception
+
+
+@dataclass
+class CompiledPass:
+    run: PassFunction
+    source: str
+    program: Program
+    regions: list[Region]
+    output_strides: list[Shape | None]
+    fusion_refusals: list[str]
+
+
+def stored_values(program: Program, input_strides: Sequence[Shape]) -> set[Value]:
+    """The values that would get a buffer if all that can be fused were."""
+    return set(Placement(program, input_strides, lambda node: node.prim.kind is not Kind.LIBRARY).buffers)
+
+
+def compile_pass(
+    name: str,
+    program: Program,
+    input_strides: Sequence[Shape | None],
+    executors: Sequence[Executor],
+    on_failure: Callable[[ExecutorFailure], None],
+) -> CompiledPass:
+    """Each node goes to the first executor that claims it, and to the next if that one then fails."""
+    for executor in executors:
+        program = executor.prepare(program, input_strides)
+    verify(program)
+    refused: set[tuple[Executor, Node]] = set()
+    while True:
+        owners = {node: _owner(node, executors, refused) for node in program.nodes}
+        placement = Placement(program, input_strides, {node: e.fuses for node, e in owners.items()}.__getitem__)
+        regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
+        regions, needed = _live_regions(regions, placement)
+        failures = [
+            ExecutorFailure(region, error)
+            for executor in executors
+            for region, error in executor.compile([r for r in regions if r.executor is executor], needed).items()
+        ]
+        if not failures:
+            break
+        for failure in failures:
+            on_failure(failure)
+            refused.update((failure.region.executor, node) for node in failure.region.nodes)
+
+    writer = FunctionWriter(placement)
+    source = writer.write(name, regions)
+    run = _in_clean_state(load_source(source, name, writer.namespace), writer.gpu)
+    strides = [placement.strides_of(value) for value in program.outputs]
+    return CompiledPass(run, source, program, regions, strides, refusals)
+
+
+def _owner(node: Node, executors: Sequence[Executor], refused: set[tuple[Executor, Node]]) -> Executor:
+    for executor in executors:
+        if (executor, node) not in refused and executor.claims(node):
+            return executor
+    raise Unsupported(f"no executor runs {node.prim} on {node.output.device}")
+
+
+def _live_regions(regions: list[Region], placement: Placement) -> tuple[list[Region], set[Value]]:
+    """Simplified indices can leave a buffer unread. Returns the regions that matter, and the buffers."""
+    needed = {placement.buffer_of(value) for value in placement.program.outputs}
+    live = []
+    for region in reversed(regions):
+        if any(value in needed for root in region.roots for value in root.outputs):
+            live.append(region)
+            needed.update(region.reads)
+    return live[::-1], needed
+
+
+def _in_clean_state(function: PassFunction, gpu: torch.device | None) -> PassFunction:
+    """The program's casts are explicit, so the caller's autocast must not add more."""
+
+    def run(arguments: list[Any]) -> list[Any]:
+        with torch_internals.autocast_disabled():
+            if gpu is None or gpu.index == torch.cuda.current_device():
+                return function(arguments)
+            with torch.cuda.device(gpu):
+                return function(arguments)
+
+    return run

@@ -1,0 +1,65 @@
+"""Runs each primitive through its torch reference, and matmuls straight into their buffers."""
+
+import torch
+
+from fusionbackend.executors.codegen import FunctionWriter
+from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.placement import Placement
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.strides import with_strides
+
+
+class TorchCall(Region):
+    def __init__(self, executor: Executor, node: Node, placement: Placement) -> None:
+        self.executor = executor
+        self.name = node.prim.name
+        self.roots = [node]
+        self.reads = dict.fromkeys(map(placement.buffer_of, node.inputs))
+
+    def emit(self, writer: FunctionWriter) -> None:
+        (node,) = self.roots
+        if node.prim is P.matmul:
+            _emit_matmul(node, writer)
+            return
+        arguments = [writer.operand(operand) for operand in node.inputs]
+        arguments += [f"{key}={writer.literal(value)}" for key, value in node.params.items()]
+        call = f"{writer.bind(node.prim.reference, node.prim.name)}({', '.join(arguments)})"
+        if node.prim.kind is Kind.VIEW:
+            writer.line(f"{writer.allocate(node.output)}.copy_({call})")
+            return
+        writer.line(f"{', '.join(map(writer.name, node.outputs))} = {call}")
+        for value in node.outputs:
+            # The plan's strides are a forecast. Where torch chose others, a copy makes them true.
+            if strides := writer.placement.buffers[value]:
+                name, fix = writer.name(value), writer.bind(with_strides, "with_strides")
+                writer.line(f"{name} = {fix}({name}, {writer.literal(strides)})")
+
+
+def _emit_matmul(node: Node, writer: FunctionWriter) -> None:
+    a, b, *addend = node.inputs
+    operands = [*(_addend(value, writer) for value in addend), writer.operand(a), writer.operand(b)]
+    function = [["mm", "addmm"], ["bmm", "baddbmm"]][a.rank - 2][len(addend)]
+    out = writer.allocate(node.output)
+    writer.line(f"{writer.bind(getattr(torch, function), function)}({', '.join(operands)}, out={out})")
+
+
+def _addend(value: Value, writer: FunctionWriter) -> str:
+    """cuBLAS adds a bias in the matmul's epilogue only if it is given as a vector."""
+    if value.rank == 2 and value in writer.placement.views:
+        buffer, layout = writer.placement.views[value]
+        if layout.strides[0] == 0 or layout.shape[0] == 1:
+            return writer.view(buffer, Strided(layout.shape[1:], layout.strides[1:], layout.offset))
+    return writer.operand(value)
+
+
+class TorchExecutor(Executor):
+    name = "torch"
+    fuses = False
+
+    def claims(self, node: Node) -> bool:
+        return True
+
+    def region(self, root: Node, placement: Placement) -> Region:
+        return TorchCall(self, root, placement)

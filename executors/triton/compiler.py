@@ -1,0 +1,73 @@
+"""Compiles kernel source with Triton. Triton is imported only here, and only when first needed."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusionbackend.executors.codegen import load_source
+from fusionbackend.executors.triton.source import KernelCode
+
+_OPTIONS = {
+    # Fusing a multiply into an add rounds differently from eager, and from the same value recomputed.
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,
+    # Debug mode is what turns on `device_assert`.
+    "debug": True,
+    "sanitize_overflow": False,
+}
+
+
+def is_interpreting() -> bool:
+    """Whether `TRITON_INTERPRET=1` makes Triton run kernels on the CPU."""
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def define(code: KernelCode, name: str) -> Any:
+    """The `triton.jit` function."""
+    import triton
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    from fusionbackend.executors.triton import device_functions
+
+    namespace = {"triton": triton, "tl": tl, "libdevice": libdevice, "fb": device_functions}
+    return load_source(code.text(name), name, {"__name__": "fusionbackend.generated", **namespace})
+
+
+def index_type(wide: bool) -> Any:
+    import triton.language as tl
+
+    return tl.int64 if wide else tl.int32
+
+
+def compile_kernel(
+    function: Any, code: KernelCode, capability: int, traits: Sequence[bool], unaligned: Sequence[int] = ()
+) -> Any:
+    """`traits` are as `KernelSource.likely_traits` gives them; `unaligned` lists pointers by position."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    wide, *divisible = traits
+    signature = {name: ("i64" if wide else "i32") if type == "index" else type for name, type in code.parameters}
+    multiples = {name for name, divides in zip(code.alignment_sizes, divisible, strict=True) if divides}
+    hints = {
+        (position,): [["tt.divisibility", 16]]
+        for position, (name, type) in enumerate(code.parameters)
+        if name in multiples or (type.startswith("*") and position not in unaligned)
+    }
+    source = ASTSource(function, {**signature, "INDEX": "constexpr"}, {"INDEX": index_type(wide)}, hints)
+    options = {**_OPTIONS, "num_warps": code.warps}
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+
+@contextlib.contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    import triton
+
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(folder)
+        yield

@@ -1,0 +1,112 @@
+"""Which primitives go to Triton, and the parallel compilation of a pass's kernels."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.triton import compiler, rewrites
+from fusionbackend.executors.triton.formulas import formula
+from fusionbackend.executors.triton.kernel import Kernel, Root
+from fusionbackend.executors.triton.launcher import GpuLauncher, Launcher, Traits
+from fusionbackend.executors.triton.source import KernelCode
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.sizes import Shape
+
+# Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
+_MOST_PIECES = 8
+# The processor count that kernels are planned for where there is no GPU to ask.
+_ASSUMED_PROCESSORS = 132
+
+# Equal kernels share their compiled code, across layers, passes and graphs.
+_launchers: dict[tuple[KernelCode, torch.device, Traits], Launcher] = {}
+
+
+class TritonExecutor(Executor):
+    name = "triton"
+    fuses = True
+
+    def unavailable(self) -> str | None:
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed"
+        if self._device_type == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
+            return "there is no CUDA GPU"
+        return None
+
+    @functools.cached_property
+    def _device_type(self) -> str:
+        return "cpu" if "TRITON_INTERPRET" in os.environ and compiler.is_interpreting() else "cuda"
+
+    def _gpu_of(self, program: Program) -> torch.device | None:
+        values = [*program.inputs, *(node.output for node in program.nodes)]
+        return next((value.device for value in values if value.device.type == "cuda"), None)
+
+    def _processors(self, program: Program) -> int:
+        gpu = self._gpu_of(program)
+        on_gpu = gpu is not None and torch.cuda.is_available()
+        return torch.cuda.get_device_properties(gpu).multi_processor_count if on_gpu else _ASSUMED_PROCESSORS
+
+    def claims(self, node: Node) -> bool:
+        prim, result = node.prim, node.output
+        if prim.kind is Kind.LIBRARY or result.device.type != self._device_type:
+            return False
+        if any(0 in value.shape for value in (*node.inputs, result)):
+            return False
+        if prim is P.transfer:  # A number on the host becomes an argument of the kernel.
+            (source,) = node.inputs
+            is_view = source.node is not None and source.node.prim.kind is Kind.VIEW
+            return source.device.type == "cpu" and source.rank == 0 and not is_view
+        if prim is P.scatter:
+            summable = not node.params["accumulate"] or result.dtype.itemsize >= 4
+            return summable and not torch.are_deterministic_algorithms_enabled()
+        if prim.kind is Kind.POINTWISE and prim is not P.convert:
+            return formula(prim.name, node.inputs[-1].dtype) is not None
+        return prim is not P.cat or len(node.inputs) <= _MOST_PIECES
+
+    def prepare(self, program: Program, input_strides: Sequence[Shape | None]) -> Program:
+        if not any(map(self.claims, program.nodes)):
+            return program
+        return rewrites.prepare(program, input_strides, self.claims, self._processors(program))
+
+    def region(self, root: Node, placement: Placement) -> Region:
+        return Kernel(self, [Root(root, placement)])
+
+    def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
+        kernels = [region for region in regions if isinstance(region, Kernel)]
+        if not kernels:
+            return {}
+        processors = self._processors(kernels[0].placement.program)
+        failures: dict[Region, Exception] = {}
+        builds: dict[Launcher, Future[None]] = {}
+        # Triton's passes and ptxas run without the GIL.
+        with compiler.caching_in(self.cache_dir() / "triton"), ThreadPoolExecutor(os.cpu_count()) as pool:
+            for kernel in kernels:
+                try:
+                    kernel.generate(needed, processors)
+                    kernel.launcher = self._launcher(kernel)
+                except Exception as error:
+                    failures[kernel] = error
+                    continue
+                if kernel.launcher not in builds:
+                    builds[kernel.launcher] = pool.submit(kernel.launcher.prepare, kernel.generated.likely_traits())
+        for kernel in kernels:
+            problem = None if kernel in failures else builds[kernel.launcher].exception()
+            if isinstance(problem, torch.OutOfMemoryError):
+                raise problem
+            if isinstance(problem, Exception):
+                failures[kernel] = problem
+        return failures
+
+    def _launcher(self, kernel: Kernel) -> Launcher:
+        generated, device = kernel.generated, kernel.roots[0].output.device
+        key = (generated.code, device, generated.likely_traits())
+        if key not in _launchers:
+            kind = GpuLauncher if device.type == "cuda" else Launcher
+            _launchers[key] = kind(generated.code, kernel.name, key[2], device, self.cache_dir() / "triton")
+        return _launchers[key]

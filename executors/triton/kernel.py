@@ -1,0 +1,152 @@
+"""A group of roots that one kernel computes, and the rules for merging two groups."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Sequence
+
+from fusionbackend.executors.codegen import FunctionWriter
+from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.triton import schedule as tuning
+from fusionbackend.executors.triton.body import Body, Domain, iterated, own_domain
+from fusionbackend.executors.triton.launcher import Launcher
+from fusionbackend.executors.triton.source import KernelSource, write_kernel
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.sizes import Size, hint
+
+_MOST_ROOTS = 24
+_MOST_BUFFERS = 48
+
+
+class Root:
+    """One root, and what it would access in each domain that has been considered."""
+
+    def __init__(self, node: Node, placement: Placement) -> None:
+        self.node = node
+        self.placement = placement
+        self.domain = own_domain(node, placement)
+        self.count = self.domain.rows * self.domain.columns if self.domain else iterated(node).numel
+        self._bodies: dict[Domain, Body] = {}
+
+    def alone_in(self, domain: Domain) -> Body:
+        if domain not in self._bodies:
+            self._bodies[domain] = Body(self.placement, domain)
+            self._bodies[domain].add_root(self.node)
+        return self._bodies[domain]
+
+
+class Kernel(Region):
+    launcher: Launcher
+    generated: KernelSource
+
+    def __init__(self, executor: Executor, members: Sequence[Root]) -> None:
+        self.executor = executor
+        self.members = members
+        self.roots = [member.node for member in members]
+        self.placement = members[0].placement
+        self.fixed_domain = next((member.domain for member in members if member.domain), None)
+        self.domain = self.fixed_domain or Domain(1, members[0].count)
+        own = {value for root in self.roots for value in root.outputs}
+        self.reads = {buffer: None for buffer, _ in self._loads(self.domain) if buffer not in own}
+        self.reads.update((root.inputs[0], None) for root in self.roots if root.prim is P.scatter)
+
+    @functools.cached_property
+    def nodes(self) -> Sequence[Node]:
+        return list({node: None for member in self.members for node in member.alone_in(self.domain).nodes})
+
+    @functools.cached_property
+    def name(self) -> str:  # type: ignore[override]
+        """Named after the user's ops. Only letters, digits and underscores get into the source."""
+        computed = [node for node in self.nodes if node.prim.kind not in (Kind.VIEW, Kind.SOURCE)]
+        ops = {re.sub(r"[^A-Za-z0-9]+", "_", node.origin.op).strip("_")[:24] for node in computed or self.roots}
+        return "_".join(["fused", *sorted(ops - {"", "to", "float"})[:5]])
+
+    @property
+    def source(self) -> str | None:
+        return self.generated.text() if hasattr(self, "generated") else None
+
+    def _loads(self, domain: Domain) -> dict[tuple[Value, Size], None]:
+        return {load: None for member in self.members for load in member.alone_in(domain).loads}
+
+    def merged(self, later: Region) -> tuple[Region, int] | str:
+        assert isinstance(later, Kernel)
+        members = [*self.members, *later.members]
+        domain = self.fixed_domain or later.fixed_domain or self.domain
+        if refusal := _misfit(members, domain) or self._too_large(later):
+            return refusal
+        stores = {store.buffer: store for m in self.members for store in m.alone_in(domain).stores}
+        ours, theirs = self._loads(domain), later._loads(domain)
+
+        def size(buffer: Value) -> int:
+            return min(buffer.likely_bytes, hint(domain.rows * domain.columns) * buffer.dtype.itemsize)
+
+        handed_over = [(stores[buffer], offset) for buffer, offset in theirs if buffer in stores]
+        if any(store.mode != "store" or store.offset != offset for store, offset in handed_over):
+            return "the consumer reads elements that other threads compute"
+        shared = sum(size(buffer) for buffer, _ in ours.keys() & theirs.keys())
+        smaller = min(sum(size(buffer) for buffer, _ in loads) for loads in (ours, theirs))
+        if not handed_over and shared * 4 <= smaller:
+            return "they share too little"
+        return Kernel(self.executor, members), shared + sum(size(store.buffer) for store, _ in handed_over)
+
+    def _too_large(self, other: Kernel) -> str | None:
+        roots, buffers = len(self.roots) + len(other.roots), len({*self.reads, *other.reads})
+        return "the kernel would be too large" if roots > _MOST_ROOTS or buffers > _MOST_BUFFERS else None
+
+    def generate(self, needed: Collection[Value], processors: int) -> None:
+        """Schedule the kernel and write its source. It stores only the `needed` buffers."""
+        body = self._body(self.domain, needed)
+        if not self.fixed_domain and (tiled := tuning.elementwise_domain(body)) != self.domain:
+            body = self._body(tiled, needed)
+        strips = max((store.buffer.shape[0] for store in body.stores if store.mode == "strip"), default=0)
+        schedule = tuning.choose_schedule(body, hint(strips), processors)
+        if schedule.looped:
+            body = self._body(body.domain, needed, looped=True)
+        self.generated = write_kernel(self.name, body, schedule)
+
+    def _body(self, domain: Domain, needed: Collection[Value], looped: bool = False) -> Body:
+        body = Body(self.placement, domain, looped)
+        for root in self.roots:
+            body.add_root(root)
+        body.stores = [store for store in body.stores if store.buffer in needed]
+        return body
+
+    def emit(self, writer: FunctionWriter) -> None:
+        generated = self.generated
+        for root in self.roots:
+            for value in root.outputs:
+                if root.prim is P.scatter:
+                    writer.line(f"{writer.name(value)} = {writer.name(root.inputs[0])}")
+                elif value in generated.buffers:
+                    writer.allocate(value)
+        scalars = [writer.literal(size) for size in generated.sizes]
+        scalars += [f"{writer.name(value)}.item()" for value in generated.host_scalars]
+        arguments = [
+            writer.stream(self.roots[0].output.device),
+            writer.literal(generated.programs),
+            f"({', '.join(map(writer.name, generated.buffers))},)",
+        ]
+        if scalars:
+            arguments.append(f"({', '.join(scalars)},)")
+        if traits := generated.traits_source():
+            arguments.append(writer.once(traits, "traits"))
+        writer.line(f"{writer.bind(self.launcher, self.name)}({', '.join(arguments)})")
+
+
+def _misfit(members: Sequence[Root], domain: Domain) -> str | None:
+    """Why the roots cannot all run over one domain."""
+    if any(member.node.prim is P.scatter for member in members):
+        return "a scatter runs alone"
+    if len({member.node.output.device for member in members}) > 1:
+        return "they are on different devices"
+    strips = [member.node.params["strips"] for member in members if member.node.prim is P.strip_sums]
+    reduces_rows = any(member.domain and member.node.prim is not P.strip_sums for member in members)
+    counts = [domain.rows * domain.columns, *([domain.rows] if reduces_rows else [])]
+    if any(m.domain != domain if m.domain else m.count not in counts for m in members) or len(set(strips)) > 1:
+        return "their shapes differ"
+    if strips and reduces_rows and not tuning.can_hold_row(domain.columns, len(strips)):
+        return "the row and its column sums do not fit in registers"
+    return None

@@ -1,0 +1,75 @@
+"""Rewrites that give reductions and scatters a form that fills the GPU."""
+
+from collections.abc import Callable, Sequence
+
+from fusionbackend.executors.layouts import natural_strides
+from fusionbackend.executors.placement import unrolled_length
+from fusionbackend.executors.triton import schedule as tuning
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.arithmetic import ceil_div, exact_quotient, row_major_strides
+from fusionbackend.lowering.dtypes import highest, lowest
+from fusionbackend.lowering.ir import Builder, Kind, Node, Program, Value
+from fusionbackend.lowering.sizes import Shape, Size, hint, product
+from fusionbackend.lowering.strides import memory_order
+
+
+def prepare(
+    program: Program, input_strides: Sequence[Shape | None], claims: Callable[[Node], bool], processors: int
+) -> Program:
+    natural = natural_strides(program, input_strides)
+    builder = Builder(values_only=True)
+    values = {value: builder.input(value.type) for value in program.inputs}
+    for node in program.nodes:
+        builder.origin = node.origin
+        results = None
+        if node.prim is P.scatter and claims(node):
+            # The kernel updates its base in place, so the base needs a buffer of its own.
+            base, *rest = (values[operand] for operand in node.inputs)
+            results = [P.scatter(P.copy(base, strides=row_major_strides(base.shape)), *rest, **node.params)]
+        elif node.prim.kind is Kind.REDUCTION and claims(node):
+            results = _in_two_stages(node, values[node.inputs[0]], natural[node.inputs[0]], processors)
+        if results:
+            values.update(zip(node.outputs, results))
+        else:
+            builder.replay(node, values)
+    return builder.finish((values[value] for value in program.outputs), program.symbols)
+
+
+def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> list[Value] | None:
+    if unrolled_length(node, strides) is not None:
+        return None
+    order = [dim for dim in memory_order(x.shape, strides) if x.shape[dim] != 1]
+    reduced = [dim for dim in order if dim in node.params["dims"]]
+    kept = [dim for dim in order if dim not in reduced]
+    length, count = (product(x.shape[dim] for dim in dims) for dims in (reduced, kept))
+
+    def as_matrix(first: list[int], last: list[int], shape: Shape) -> Value:
+        return P.reshape(P.move_dims(x, first, last), shape=shape)
+
+    is_float_sum = node.prim is P.sum and x.dtype.is_floating_point
+    if is_float_sum and order == reduced + kept and hint(count) >= 16 and hint(length) >= 64:
+        strips = tuning.strip_count(hint(length), hint(count), processors)
+        results = [P.sum(P.strip_sums(as_matrix(reduced, kept, (length, count)), strips=strips), dims=(0,))]
+    elif (parts := tuning.split_count(hint(count), hint(length), processors)) > 1:
+        results = _split_rows(node, as_matrix(kept, reduced, (count, length)), parts)
+    else:
+        return None
+    ranks = P.inverse_permutation(kept)
+    unflattened = (P.reshape(result, shape=tuple(x.shape[dim] for dim in kept)) for result in results)
+    return [P.reshape(P.permute(result, dims=ranks), shape=node.output.shape) for result in unflattened]
+
+
+def _split_rows(node: Node, rows: Value, parts: int) -> list[Value]:
+    count, length = rows.shape
+    exact = exact_quotient(length, parts)
+    # A padded part keeps its start aligned.
+    part: Size = 16 * ceil_div(length, 16 * parts) if exact is None else exact
+    if exact is None:
+        fill = 0 if node.prim is P.sum else (highest if node.prim is P.amin else lowest)(rows.dtype)
+        rows = P.pad(rows, 1, 0, part * parts - length, fill)
+    pieces = P.reshape(rows, shape=(count, parts, part))
+    if node.prim is not P.softmax_stats:
+        return [node.prim(node.prim(pieces, dims=(2,)), dims=(1,))]
+    peaks, totals = P.peak_and_total(pieces, (2,))
+    peak = P.amax(peaks, dims=(1,))
+    return [peak, P.sum(totals * P.exp_below(peaks, peak), dims=(1,))]

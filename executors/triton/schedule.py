@@ -1,0 +1,139 @@
+"""Every tuning heuristic: how a domain is cut into tiles and programs. None affects results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusionbackend.executors.triton.body import Body, Domain
+from fusionbackend.executors.triton.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
+from fusionbackend.lowering.arithmetic import ceil_div, exact_quotient, linear_form
+from fusionbackend.lowering.sizes import Size, as_atom, atoms_of, hint, symbols_of
+
+# The longest row that is held in registers.
+_LONGEST_HELD_ROW = 16384
+# How many float32 column sums a program can keep next to a held row.
+_MOST_PARTIAL_SUMS = 16384
+# Elements in an elementwise tile: with four warps, 16 bytes of bfloat16 for each thread.
+_TILE = 1024
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A program takes one tile. If `looped` it walks along its rows, and with `strips` down its columns."""
+
+    domain: Domain
+    row_block: int
+    column_block: int
+    warps: int
+    looped: bool = False
+    strips: int = 0
+    # How many iterations' loads are in flight at once.
+    stages: int = 1
+
+    @property
+    def column_tiles(self) -> Size:
+        return 1 if self.looped else ceil_div(self.domain.columns, self.column_block)
+
+    @property
+    def programs(self) -> Size:
+        return (self.strips or ceil_div(self.domain.rows, self.row_block)) * self.column_tiles
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def can_hold_row(columns: Size, partial_sums: int = 0) -> bool:
+    if not isinstance(columns, int):
+        return False
+    return columns <= _LONGEST_HELD_ROW and partial_sums * _power_of_two(columns) <= _MOST_PARTIAL_SUMS
+
+
+def strip_count(rows: int, columns: int, processors: int) -> int:
+    """More strips keep more loads in flight, and make more partial sums to write and read."""
+    per_processor = 4 if columns <= 2048 else 2 if columns <= 4096 else 1
+    wanted = processors * per_processor * 8192 // max(columns, 8192)
+    return _clamp(rows // 4, 2, max(wanted, 2))
+
+
+def split_count(rows: int, columns: int, processors: int) -> int:
+    """Into how many parts to cut the rows of a reduction that has too few to fill the GPU."""
+    if rows >= processors or columns < 32768:
+        return 1
+    return _power_of_two(min(columns // 4096, 8 * processors // max(rows, 1)) // 2 + 1)
+
+
+def _column_block(columns: int, most: int) -> int:
+    """The widest block that wastes few lanes on the last tile of a row."""
+    block = min(_power_of_two(columns), most)
+    while block > 16 and -columns % block > columns // 12:
+        block //= 2
+    return block
+
+
+def elementwise_domain(flat: Body) -> Domain:
+    """Cut a flat range into rows where its indices divide, so that a division is paid once a row."""
+    count = flat.domain.columns
+    offsets = [offset for _, offset in flat.loads] + [store.offset for store in flat.stores]
+    offsets += [index for term in reachable(s.value for s in flat.stores) for index in _indices_of(term)]
+    divisors = {
+        atom.args[1]
+        for offset in offsets
+        for atom in atoms_of(offset)
+        if atom.is_index and atom.op != "symbol" and (inner := as_atom(atom.args[0])) and inner.text == COLUMN
+    }
+    for columns in sorted(divisors, key=lambda size: (hint(size), str(size))):
+        rows, likely = exact_quotient(count, columns), hint(columns)
+        if rows is not None and likely >= 16 and -likely % _column_block(likely, _TILE) <= likely // 3:
+            return Domain(rows, columns)
+    return flat.domain
+
+
+def _indices_of(term: Term) -> Sequence[Size]:
+    return [term.data] if term.op == "index" else term.data[:1] if term.op in ("below", "at_least") else []
+
+
+def _transposed_share(body: Body) -> float:
+    """The share of the bytes accessed whose neighbours lie in the next row, not the next column."""
+    across = along = 0
+    for buffer, offset in [*body.loads, *((store.buffer, store.offset) for store in body.stores)]:
+        if {ROW, COLUMN} <= symbols_of(offset):
+            units = [a for a, step in linear_form(offset)[0].items() if step == 1]
+            by_row = any(ROW in symbols_of(a.args[0]) if a.args else a.text == ROW for a in units)
+            by_column = any(COLUMN in symbols_of(a.args[0]) if a.args else a.text == COLUMN for a in units)
+            across += buffer.likely_bytes * (by_row and not by_column)
+            along += buffer.likely_bytes * by_column
+    return across / max(across + along, 1)
+
+
+def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
+    domain = body.domain
+    rows, columns = hint(domain.rows), max(hint(domain.columns), 1)
+    most_rows = _power_of_two(rows)
+    reduces_rows = any(term.op in REDUCTIONS for term in reachable(store.value for store in body.stores))
+    transposed = _transposed_share(body)
+
+    if not reduces_rows:
+        if transposed > 0.05 and not strips:
+            width = _column_block(columns, 64)
+            return Schedule(domain, min(4096 // width, most_rows), width, warps=8)
+        tile = 2 * _TILE if strips else _clamp(_power_of_two(rows * columns // processors), 128, _TILE)
+        width = _column_block(columns, min(tile, _TILE))
+        height = min(tile // width, most_rows)
+        return Schedule(domain, height, width, _clamp(height * width // 128, 1, 4), strips=strips)
+
+    width = _power_of_two(columns)
+    if transposed > 0.5 and not strips:
+        height = min(_clamp(_power_of_two(rows // (2 * processors)), 8, 128), most_rows)
+        block = min(width, 4096 // height)
+        looped = block < width or not isinstance(domain.columns, int)
+        return Schedule(domain, height, block, _clamp(height * block // 512, 1, 8), looped)
+
+    looped = not can_hold_row(domain.columns)
+    width = _clamp(width, 64, 4096) if looped else width
+    height = 1 if width > 512 else _clamp(_power_of_two(rows // (4 * processors)), 1, _TILE // width)
+    warps = _clamp(height * width // (256 if width <= 1024 else 512), 1, 16)
+    return Schedule(domain, min(height, most_rows), width, warps, looped, strips, stages=2 if strips else 1)

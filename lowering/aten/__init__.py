@@ -1,0 +1,16 @@
+"""Lowerings from ATen ops to primitives. Importing a module registers its rules."""
+
+from fusionbackend.lowering.aten import (
+    activations,
+    factories,
+    indexing,
+    linalg,
+    losses,
+    movement,
+    norms,
+    pointwise,
+    reductions,
+    views,
+)
+from fusionbackend.lowering.aten.decomposed import DECOMPOSED
+from fusionbackend.lowering.aten.registry import USED_RESULTS, VIEWS, Call, has_lowering, lowering_of, resolve

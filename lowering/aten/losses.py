@@ -1,0 +1,69 @@
+"""Loss functions."""
+
+from typing import Any
+
+import torch
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.aten.activations import log_sigmoid
+from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, lowers
+from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.sizes import Size
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduce(losses: Value, reduction: int) -> Value:
+    dims = tuple(range(losses.rank))
+    if reduction == _NONE:
+        return losses
+    return P.mean(losses, dims) if reduction == _MEAN else P.sum(losses, dims=dims)
+
+
+@lowers(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, used_results=1)
+def nll_loss(
+    call: Call, scores: Value, target: Value, weight: Value | None, reduction: int, ignore_index: Size
+) -> Value:
+    dim = min(scores.rank - 1, 1)
+    target = P.reshape(call.cast(at_least_1d(target), torch.int64), shape=P.replaced(scores.shape, dim, 1))
+    counted = P.ne(target, ignore_index)
+    label = P.where(counted, target, 0)
+    picked = P.widen(P.pick(scores, label, dim=dim))
+    importance = P.widen(P.gather(P.stop_gradient(weight), label)) if weight else P.full_like(picked, 1)
+    losses = P.where(counted, -picked * importance, 0)
+    if reduction != _MEAN:
+        return _reduce(losses, reduction)
+    return _reduce(losses, _SUM) / _reduce(P.where(counted, importance, 0), _SUM)
+
+
+@lowers(aten.mse_loss.default)
+def mse_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN) -> Value:
+    error = call.wide(x) - call.wide(target)
+    return _reduce(error * error, reduction)
+
+
+@lowers(aten.huber_loss.default)
+def huber_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN, delta: Any = 1.0) -> Value:
+    error, delta = P.abs(call.wide(x) - call.wide(target)), call.wide(delta)
+    near = P.lt(error, delta)
+    small = P.where(near, error, 0)
+    return _reduce(P.where(near, 0.5 * small * small, delta * (error - 0.5 * delta)), reduction)
+
+
+@lowers(aten.smooth_l1_loss.default)
+def smooth_l1_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN, beta: Any = 1.0) -> Value:
+    if beta == 0:
+        return _reduce(P.abs(call.wide(x) - call.wide(target)), reduction)
+    return huber_loss(call, x, target, reduction, beta) / call.wide(beta)
+
+
+@lowers(aten.binary_cross_entropy_with_logits.default)
+def logistic_loss(
+    call: Call, x: Value, target: Value, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
+) -> Value:
+    x, target = call.wide(x), call.wide(target)
+    log_likelihood = log_sigmoid(call, x)
+    if pos_weight:
+        log_likelihood = log_likelihood * ((P.stop_gradient(call.wide(pos_weight)) - 1) * target + 1)
+    losses = (1 - target) * x - log_likelihood
+    return _reduce(losses * P.stop_gradient(call.wide(weight)) if weight else losses, reduction)

@@ -1,0 +1,76 @@
+"""Reverse-mode differentiation of a program by the primitives' VJP rules."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Builder, Node, Primal, Program, Value, require, same_type
+
+
+def active_values(nodes: Sequence[Node], sources: Collection[Value]) -> set[Value]:
+    """The values that have a gradient path to one of `sources`."""
+    active = set(sources)
+    for node in nodes:
+        operands, results = node.prim.differentiable(node)
+        if not active.isdisjoint(operands):
+            active.update(result for result in results if result.dtype.is_floating_point)
+    return active
+
+
+@dataclass
+class Adjoint:
+    """A backward program. Its inputs are the cotangents, then the forward values that it reads."""
+
+    program: Program
+    # The forward value behind each of those last inputs.
+    residuals: dict[Value, Value]
+    # The sources that get a gradient, in the order of the program's outputs.
+    reached: list[Value]
+
+
+def differentiate(
+    forward: Program, sources: Sequence[Value], seeded: Sequence[Value], rename: Mapping[Value, Value]
+) -> Adjoint:
+    """The gradients of `sources`, given a cotangent for each value in `seeded` and for no other.
+
+    `rename` maps each forward value to the equal one that the forward pass will really compute.
+    """
+    active = active_values(forward.nodes, sources)
+    builder = Builder(values_only=True)
+    cotangents: dict[Value, Value] = {}
+    stand_ins: dict[Value, Value] = {}
+
+    def accumulate(value: Value, cotangent: Value) -> None:
+        require(same_type(value.type, cotangent.type), f"a cotangent of {value.type} is {cotangent.type}")
+        earlier = cotangents.get(value)
+        if earlier is None or P.constant_value(earlier) == 0:
+            cotangents[value] = cotangent
+        elif P.constant_value(cotangent) != 0:
+            cotangents[value] = earlier + cotangent
+
+    def stand_in(value: Value) -> Value:
+        value = rename[value]
+        if value not in stand_ins:
+            stand_ins[value] = Value(value.type, builder)
+        return stand_ins[value]
+
+    for value in seeded:
+        accumulate(value, builder.input(value.type))
+    for node in reversed(forward.nodes):
+        incoming = [cotangents.pop(result, None) for result in node.outputs]
+        if not any(incoming):
+            continue
+        builder.origin = node.origin
+        needs = tuple(operand in active for operand in node.inputs)
+        primal = Primal(tuple(map(stand_in, node.inputs)), tuple(map(stand_in, node.outputs)), needs)
+        outgoing = node.prim.vjp(primal, *incoming, **node.params)
+        for operand, needed, cotangent in zip(node.inputs, needs, outgoing, strict=True):
+            if needed and cotangent:
+                accumulate(operand, cotangent)
+
+    reached = [source for source in sources if source in cotangents]
+    program = builder.finish((cotangents[source] for source in reached), forward.symbols)
+    read = {operand for node in program.nodes for operand in node.inputs}
+    residuals = {placeholder: value for value, placeholder in stand_ins.items() if placeholder in read}
+    program.inputs += residuals
+    return Adjoint(program, residuals, reached)

@@ -1,0 +1,130 @@
+"""Splits a lowered subgraph into a forward pass and, on demand, its backward passes."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.arithmetic import row_major_strides
+from fusionbackend.lowering.autodiff import active_values, differentiate
+from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes
+from fusionbackend.lowering.saving import choose_saved
+from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.strides import densified
+from fusionbackend.lowering.subgraph import Lowered
+
+# Tells which values a program's executors would write to memory, given its inputs' strides.
+StoredValues = Callable[[Program, Sequence[Shape]], Collection[Value]]
+
+
+class Passes:
+    """`forward` returns the subgraph's results and then the values saved for backward.
+
+    `volatile_inputs` and `volatile_results` are the positions of tensors that the graph overwrites
+    after the subgraph has run. Backward never relies on their memory.
+    """
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        stored_values: StoredValues,
+        volatile_inputs: Collection[int] = (),
+        volatile_results: Collection[int] = (),
+    ) -> None:
+        self._lowered = lowered
+        source = lowered.program
+        self._sources = [value for value, meta in zip(source.inputs, lowered.inputs) if meta.requires_grad]
+        active = active_values(source.nodes, self._sources)
+        hidden = {write.result for write in lowered.write_backs if not write.with_grad}
+        self.differentiable = [
+            position for position, value in enumerate(source.outputs) if value in active and position not in hidden
+        ]
+
+        builder = Builder(values_only=True)
+        self._simplified = {value: builder.input(value.type) for value in source.inputs}
+        for node in source.nodes:
+            builder.replay(node, self._simplified)
+        results = [self._simplified[value] for value in source.outputs]
+        outputs = [_own_buffer(value, strides) for value, strides in zip(results, lowered.result_strides)]
+
+        self._saved: list[Value] = []
+        if self.differentiable:
+            seeded = [source.outputs[position] for position in self.differentiable]
+            needed = list(differentiate(source, self._sources, seeded, self._simplified).residuals.values())
+            stored = stored_values(builder.finish(outputs, source.symbols), [m.strides for m in lowered.inputs])
+            written = {write.input for write in lowered.write_backs}
+            volatile = {builder.inputs[position] for position in (*volatile_inputs, *written)}
+            self._saved = choose_saved(live_nodes(builder.nodes, results + needed), needed, stored, volatile)
+            volatile.update(_base_of(results[position]) for position in volatile_results)
+            outputs += [_own_buffer(value) if value in volatile else value for value in self._saved]
+        self.forward = _with_copies_hoisted(builder.finish(outputs, source.symbols))
+
+    def backward(self, seeded: Sequence[int], private: Collection[int] = ()) -> tuple[Program, list[int | None]]:
+        """The pass for cotangents of the `seeded` results, and where its outputs hold each input's gradient.
+
+        It takes the saved values and then the cotangents. Inputs whose gradients are equal share one
+        tensor, except those in `private`.
+        """
+        source = self._lowered.program
+        adjoint = differentiate(source, self._sources, [source.outputs[i] for i in seeded], self._simplified)
+        builder = Builder(values_only=True)
+        values = {value: builder.input(value.type) for value in self._saved}
+        values.update((value, builder.input(value.type)) for value in adjoint.program.inputs[: len(seeded)])
+        for node in adjoint.program.nodes:
+            for operand in node.inputs:
+                if operand not in values:
+                    values[operand] = _recompute(adjoint.residuals[operand], builder, values)
+            builder.replay(node, values)
+
+        gradients = dict(zip(adjoint.reached, (values[value] for value in adjoint.program.outputs)))
+        outputs: dict[object, Value] = {}
+        keys: list[object] = []
+        for position, (value, meta) in enumerate(zip(source.inputs, self._lowered.inputs)):
+            # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
+            strides = densified(value.shape, meta.strides)
+            keys.append((gradients.get(value), strides, position if position in private else None))
+            if value in gradients and keys[-1] not in outputs:
+                outputs[keys[-1]] = _own_buffer(gradients[value], strides)
+        places = {key: place for place, key in enumerate(outputs)}
+        program = _with_copies_hoisted(builder.finish(outputs.values(), source.symbols))
+        return program, [places.get(key) for key in keys]
+
+
+def _own_buffer(value: Value, strides: Shape | None = None) -> Value:
+    if value.node:
+        value.builder.origin = value.node.origin
+    return P.copy(value, strides=row_major_strides(value.shape) if strides is None else strides)
+
+
+def _base_of(value: Value) -> Value:
+    while value.node and isinstance(value.node.prim, P.View):
+        value = value.node.inputs[0]
+    return value
+
+
+def _recompute(wanted: Value, builder: Builder, values: dict[Value, Value]) -> Value:
+    """Replay the forward nodes between the saved values and `wanted`, just before its first use."""
+    pending = [wanted]
+    while pending:
+        value = pending[-1]
+        if value in values:
+            pending.pop()
+            continue
+        assert value.node, "backward needs an input that forward did not save"
+        missing = [operand for operand in value.node.inputs if operand not in values]
+        if missing:
+            pending += reversed(missing)
+        else:
+            builder.replay(value.node, values)
+    return values[wanted]
+
+
+def _with_copies_hoisted(program: Program) -> Program:
+    """Put each output's copy right after its source, where it can join the kernel that makes it."""
+    copies: dict[Node | None, list[Node]] = {}
+    for node in program.nodes:
+        if node.prim is P.copy:
+            copies.setdefault(node.inputs[0].node, []).append(node)
+    nodes = list(copies.get(None, ()))
+    for node in program.nodes:
+        if node.prim is not P.copy:
+            nodes += [node, *copies.get(node, ())]
+    return Program(program.inputs, nodes, program.outputs, program.symbols)

@@ -1,0 +1,77 @@
+"""Matrix products and convolutions, which libraries run."""
+
+from typing import Any
+
+import torch
+
+import fusionbackend.lowering.prims as P
+from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Value, require, same_shape, same_type
+from fusionbackend.lowering.sizes import Shape
+
+
+class Matmul(Primitive):
+    """`a @ b` for matrices or batches of them, plus an addend of the result's shape if one is given."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, a: TensorType, b: TensorType, addend: TensorType | None = None) -> TensorType:
+        require(len(a.shape) in (2, 3) and a.dtype == b.dtype, "the operands differ")
+        require(same_shape((*a.shape[:-2], a.shape[-1]), b.shape[:-1]), "the shapes do not match")
+        result = a.with_shape((*a.shape[:-1], b.shape[-1]))
+        require(addend is None or same_type(addend, result), "the addend does not fit")
+        return result
+
+    def reference(self, a: torch.Tensor, b: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
+        if addend is None:
+            return a @ b
+        return (torch.addmm if a.dim() == 2 else torch.baddbmm)(addend, a, b)
+
+    def vjp(self, primal: Primal, g: Value) -> list[Value | None]:
+        a, b, *addend = primal.inputs
+        return [
+            matmul(g, P.transpose(b)) if primal.needs[0] else None,
+            matmul(P.transpose(a), g) if primal.needs[1] else None,
+            *(g for _ in addend),
+        ]
+
+
+class Convolution(Primitive):
+    """`aten.convolution`, with an optional bias. `settings` are its other arguments."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, x: TensorType, *_: TensorType, shape: Shape, settings: tuple[Any, ...]) -> TensorType:
+        return x.with_shape(shape)
+
+    def reference(
+        self, x: torch.Tensor, weight: torch.Tensor, *bias: torch.Tensor, shape: Any, settings: Any
+    ) -> torch.Tensor:
+        return torch.convolution(x, weight, bias[0] if bias else None, *settings)
+
+    def vjp(self, primal: Primal, g: Value, shape: Shape, settings: tuple[Any, ...]) -> list[Value | None]:
+        x, weight, *bias = primal.inputs
+        gradients: list[Value | None] = [
+            convolution_backward(g, x, weight, operand=operand, settings=settings) if needed else None
+            for operand, needed in enumerate(primal.needs[:2])
+        ]
+        if bias:
+            gradients.append(P.reshape(P.sum_widely(g, (0, *range(2, g.rank))), shape=bias[0].shape))
+        return gradients
+
+
+class ConvolutionBackward(Primitive):
+    """The gradient of a convolution's input (operand 0) or weight (operand 1)."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, g: TensorType, *operands: TensorType, operand: int, settings: Any) -> TensorType:
+        return operands[operand]
+
+    def reference(self, g: torch.Tensor, *operands: torch.Tensor, operand: int, settings: Any) -> torch.Tensor:
+        wanted = [operand == 0, operand == 1, False]
+        return torch.ops.aten.convolution_backward(g, *operands, None, *settings, wanted)[operand]
+
+
+matmul = Matmul("matmul")
+convolution = Convolution("convolution")
+convolution_backward = ConvolutionBackward("convolution_backward")

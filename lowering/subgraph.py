@@ -1,0 +1,132 @@
+"""Lowers a run of recorded nodes to one program, and says how to restore aliasing at its border."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusionbackend.lowering.autodiff import active_values
+from fusionbackend.lowering.ir import Origin, Program, Value
+from fusionbackend.lowering.recording import Recording, Slot, TensorMeta
+from fusionbackend.lowering.sizes import Shape, product
+from fusionbackend.lowering.strides import densified, is_dense
+from fusionbackend.lowering.tracer import Alias, Storage, TracedTensor, Tracer, ViewStep
+from fusionbackend.lowering.trees import leaves
+from fusionbackend.lowering.unsupported import Unsupported
+
+
+@dataclass
+class Step:
+    """One node. Without a recording it takes item `index` of its only argument."""
+
+    name: Hashable
+    arguments: Sequence[Hashable]
+    origin: Origin
+    recording: Recording | None = None
+    index: Any = None
+
+
+@dataclass
+class Output:
+    """A returned tensor: an input or a result of the program, seen through some views."""
+
+    is_input: bool
+    position: int
+    views: Sequence[ViewStep] = ()
+
+
+@dataclass
+class WriteBack:
+    input: int
+    result: int
+    with_grad: bool
+
+
+@dataclass
+class Lowered:
+    program: Program
+    inputs: list[TensorMeta]
+    # The strides that eager gives each of the program's results.
+    result_strides: list[Shape]
+    outputs: list[Output]
+    write_backs: list[WriteBack]
+
+
+class StepFailed(Exception):
+    """A node that lowers on its own does not lower among its neighbours."""
+
+    def __init__(self, step: Step, cause: Unsupported) -> None:
+        super().__init__(cause.detail)
+        self.step = step
+        self.cause = cause
+
+
+def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
+    """Raise `Unsupported` unless the recording lowers, to results that require grad where eager's do."""
+    tracer = Tracer()
+    tensors = [tracer.input(meta) for meta in arguments]
+    sources = [tracer.read(tensor.alias) for tensor, meta in zip(tensors, arguments) if meta.requires_grad]
+    results = [tracer.read(tensor.alias) for tensor in leaves(tracer.run(recording, tensors), TracedTensor)]
+    if all(call.grad_enabled for call in recording.calls):
+        active = active_values(tracer.builder.nodes, sources)
+        for value, slot in zip(results, leaves(recording.result, Slot)):
+            if (value in active) != recording.final_metas[slot].requires_grad:
+                raise Unsupported("its lowering differs from eager in whether the result requires grad")
+
+
+def lower_subgraph(
+    inputs: Mapping[Any, TensorMeta],
+    host_floats: Sequence[str],
+    symbols: tuple[str, ...],
+    steps: Sequence[Step],
+    outputs: Sequence[Hashable],
+) -> Lowered:
+    tracer = Tracer()
+    traced: dict[Hashable, Any] = {name: tracer.input(meta) for name, meta in inputs.items()}
+    input_storages = {tensor.alias.storage: position for position, tensor in enumerate(traced.values())}
+    metas = list(inputs.values()) + [TensorMeta(tracer.host_float(name).type, (), False) for name in host_floats]
+    for step in steps:
+        tracer.builder.origin = step.origin
+        arguments = [traced[name] for name in step.arguments]
+        try:
+            traced[step.name] = tracer.run(step.recording, arguments) if step.recording else arguments[0][step.index]
+        except Unsupported as cause:
+            raise StepFailed(step, cause) from None
+
+    results: list[tuple[Value, Shape]] = []
+    positions: dict[Storage, int] = {}
+
+    def add_result(value: Value, meta: TensorMeta) -> int:
+        results.append((value, meta.strides))
+        return len(results) - 1
+
+    aliases: list[Alias] = [traced[name].alias for name in outputs]
+    sharers = Counter(alias.storage for alias in aliases)
+    described = []
+    for alias in aliases:
+        storage, views = alias.storage, [step for _, step in alias.lineage()]
+        if storage in input_storages:
+            described.append(Output(True, input_storages[storage], views))
+        elif sharers[storage] == 1 and _covers_storage(alias):
+            described.append(Output(False, add_result(tracer.read(alias), alias.meta)))
+        else:
+            if storage not in positions:
+                positions[storage] = add_result(storage.value, storage.meta)
+            described.append(Output(False, positions[storage], views))
+    write_backs = [
+        WriteBack(position, add_result(storage.value, _gapless(storage.meta)), storage.written_with_grad)
+        for storage, position in input_storages.items()
+        if storage.writes
+    ]
+    program = tracer.builder.finish((value for value, _ in results), symbols)
+    return Lowered(program, metas, [strides for _, strides in results], described, write_backs)
+
+
+def _covers_storage(alias: Alias) -> bool:
+    """Whether a view can stand in for its base: it holds each element exactly once."""
+    shape = alias.meta.type.shape
+    return product(shape) == product(alias.storage.meta.type.shape) and is_dense(shape, alias.meta.strides)
+
+
+def _gapless(meta: TensorMeta) -> TensorMeta:
+    return TensorMeta(meta.type, densified(meta.type.shape, meta.strides), meta.requires_grad)

@@ -1,0 +1,172 @@
+"""Every private torch API that the project uses, so that a new release of torch breaks one file."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.nn.attention
+from torch._C._dynamo import guards as _guards
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+autocast_disabled = torch._C._DisableAutocast
+real_tensors = unset_fake_temporarily
+
+# Several times cheaper to call than `torch.empty_strided` and `as_strided`. The view's offset is
+# relative to its base's, and autograd does not know that it is a view.
+empty_on_current_gpu = _guards._empty_strided_cuda  # type: ignore[attr-defined]
+untracked_view = _guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+# Calls that Dynamo leaves in a graph to change the state that `modes.Mode` holds.
+ENTER_AUTOCAST = torch.amp._enter_autocast
+EXIT_AUTOCAST = torch.amp._exit_autocast
+MODE_SWITCHES: tuple[Any, ...] = (
+    torch._C._set_grad_enabled,
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
+    torch.set_autocast_enabled,
+    torch.set_autocast_dtype,
+    torch.nn.attention._backend_from_string,
+    torch.nn.attention._sdpa_kernel,
+)
+NO_OPS: tuple[Any, ...] = (torch._C._log_api_usage_once,)
+ASSERTIONS: tuple[Any, ...] = (torch._check, torch.ops.aten._assert_scalar.default)
+
+# Names of the calls that open and close a stretch in which ops mean something else.
+REGION_OPENERS = frozenset(
+    f"_{name}"
+    for name in (
+        "vmap_increment_nesting",
+        "grad_increment_nesting",
+        "jvp_increment_nesting",
+        "enter_dual_level",
+        "enter_inference_mode",
+        "saved_tensors_hooks_disable",
+    )
+)
+REGION_CLOSERS = frozenset(
+    f"_{name}"
+    for name in (
+        "vmap_decrement_nesting",
+        "grad_decrement_nesting",
+        "jvp_decrement_nesting",
+        "exit_dual_level",
+        "exit_inference_mode",
+        "saved_tensors_hooks_enable",
+    )
+)
+# Calls without tensors that leave the meaning of later ops alone.
+HARMLESS_CALLS = frozenset(
+    ("lazy_load_decompositions", "_record_function_enter_new", "_record_function_exit", "_check", "print")
+)
+
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def attention_choices() -> tuple[tuple[bool, ...], tuple[int, ...]]:
+    enabled = tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS)
+    return enabled, tuple(torch._C._get_sdp_priority_order())
+
+
+def set_attention_choices(choices: tuple[tuple[bool, ...], tuple[int, ...]]) -> None:
+    for name, enabled in zip(_ATTENTION_KERNELS, choices[0]):
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(enabled)
+    torch._C._set_sdp_priority_order(list(choices[1]))
+
+
+def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
+    fakes = [example for example in examples if isinstance(example, FakeTensor)]
+    return fakes[0].fake_mode if fakes else detect_fake_mode() or FakeTensorMode(shape_env=ShapeEnv())
+
+
+@contextlib.contextmanager
+def tracing(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """Run ops as Dynamo ran them, so that they add no guard that it does not have already."""
+    with fake_mode, enable_python_dispatcher():
+        yield
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor.is_meta)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def transforms_active() -> bool:
+    """Whether forward-mode AD or a `torch.func` transform surrounds the call."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def known_data(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The real data behind a tensor that turned up while tracing."""
+    return tensor.constant if isinstance(tensor, FakeTensor) else tensor
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def expression_of(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """The sympy expression."""
+    return value.node.expr
+
+
+def symbol_facts(value: torch.SymInt, symbol: Any) -> tuple[int | None, int | None]:
+    """A symbol's value at compile time, which a data-dependent one lacks, and its lower bound."""
+    env = value.node.shape_env
+    seen = (env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val).get(symbol)
+    low = env.var_to_range[symbol].lower
+    return (None if seen is None else int(seen)), (int(low) if low.is_Integer else None)
+
+
+def python_source(expression: Any) -> str:
+    """Source that evaluates a sympy expression, given its symbols, `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return str(PythonPrinter().doprint(expression))
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op._can_decompose()
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any]:
+    return decomposition_table[op]
+
+
+def current_raw_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Drop autograd's references, unless the graph is being retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo out of code that autograd may run inside a compiled frame."""
+    return torch._dynamo.disable(function)
+
+
+def is_checkpoint(target: Any) -> bool:
+    return target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Any:
+    """The `context_fn` that the user gave to `checkpoint`, if any."""
+    return body.meta.get("_checkpoint_context_fn")

@@ -1,0 +1,7 @@
+"""Cuts a Dynamo graph into supported and fallback subgraphs, each fallback with its reason."""
+
+from fusionbackend.splitter.analysis import Fallback
+from fusionbackend.splitter.origins import origin_of
+from fusionbackend.splitter.split import Split, Subgraph, split_graph
+
+__all__ = ["Fallback", "Split", "Subgraph", "origin_of", "split_graph"]

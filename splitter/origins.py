@@ -1,0 +1,31 @@
+"""Finds the user's code behind a node of a Dynamo graph."""
+
+import functools
+import os
+import re
+
+import torch
+from torch import fx
+
+from fusionbackend.lowering.ir import Origin
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def op_name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost_user_frame(stack_trace: str) -> tuple[str, int]:
+    frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
+    outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
+    return (outside_torch or frames or [("", 0)])[-1]
+
+
+def origin_of(node: fx.Node) -> Origin:
+    file, line = _innermost_user_frame(node.meta.get("stack_trace") or "")
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    module = re.sub(r"^[LG]\['(\w+)'\]", r"\1", modules[-1][0]) if modules else ""
+    return Origin(op_name(node), file, line, module, node.meta.get("checkpoint", 0))
