@@ -9,7 +9,7 @@ from fusionbackend.lowering.arithmetic import row_major_strides
 from fusionbackend.lowering.ir import Kind, Node, Program, Value, users_of
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.sizes import Shape, hint, product
-from fusionbackend.lowering.strides import is_dense, memory_order, same_layout
+from fusionbackend.lowering.strides import dense_strides, is_dense, memory_order, same_layout
 
 # The most operations that one buffer's expression may hold. It bounds kernels and recursion depth.
 _MOST_WORK = 160
@@ -84,12 +84,20 @@ class Placement:
         return unrolled_length(node, self.natural[node.inputs[0]])
 
     def _wanted_strides(self) -> dict[Value, Shape]:
-        """The strides with which a value could itself be the buffer of an output."""
+        """The strides with which a value could be an output's buffer, or be read in its user's order."""
         wanted: dict[Value, Shape] = {}
         for node in reversed(self.program.nodes):
             strides = None
             if node.prim is P.copy and is_dense(node.output.shape, node.params["strides"]):
                 strides = node.params["strides"]
+            elif node.prim is P.broadcast and (users := self._users[node.output]):
+                reader = users[0].output
+                if users[0].prim.kind is Kind.POINTWISE:
+                    order = memory_order(reader.shape, self.natural[reader])
+                    wanted.setdefault(node.inputs[0], dense_strides(node.inputs[0].shape, order))
+            elif node.prim.kind is Kind.POINTWISE and node.output in wanted:
+                for operand in node.inputs:
+                    wanted.setdefault(operand, wanted[node.output])
             elif node.prim.kind is Kind.VIEW and node.output in wanted:
                 strides = layouts.strides_of_source(node, wanted[node.output])
             if strides is not None:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering import aten, torch_internals
-from fusionbackend.lowering.dtypes import SHORT_NAMES
 from fusionbackend.lowering.ir import TensorType
 from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.prims import TensorData
@@ -37,8 +36,6 @@ def meta_of(tensor: torch.Tensor, scalars: ScalarTable) -> TensorMeta:
     if not torch_internals.is_plain_tensor(tensor):
         kind = type(tensor).__name__.replace("FakeTensor", "tensor")
         raise Unsupported(f"uses a {kind} that is not a plain dense tensor", Reason.UNSUPPORTED_TENSOR)
-    if tensor.dtype not in SHORT_NAMES:
-        raise Unsupported(f"uses a tensor of {tensor.dtype}", Reason.UNSUPPORTED_TENSOR)
     shape, strides = (tuple(map(scalars.convert, sizes)) for sizes in (tensor.shape, tensor.stride()))
     return TensorMeta(TensorType(shape, tensor.dtype, tensor.device), strides, tensor.requires_grad)
 
@@ -71,6 +68,8 @@ class Recording:
     # For each of those, the first slot that shares its memory.
     homes: dict[Slot, Slot] = field(default_factory=dict)
     written: set[Slot] = field(default_factory=set)
+    # The name of an `autograd.Function` that ran inside, of which the calls show only the forward.
+    custom_backward: str | None = None
 
 
 class _FreshTensor(torch.autograd.Function):
@@ -87,6 +86,7 @@ class _CallLog(torch_internals.TorchDispatchMode):
         self.scalars = scalars
         self.recording = Recording()
         self.tensors = list(arguments)
+        self.argument_count = len(arguments)
         self.slots = {id(tensor): Slot(index) for index, tensor in enumerate(arguments)}
         self.written: list[torch.Tensor] = []
 
@@ -105,10 +105,17 @@ class _CallLog(torch_internals.TorchDispatchMode):
             # The copy gives each result the strides of the real op's.
             for part, whole in zip(leaves(parts, torch.Tensor), leaves(result, torch.Tensor), strict=True):
                 self._log(torch.ops.aten.clone.default, (part,), {}, whole)
+        elif op is torch.ops.aten.detach.default and self._is_private_constant(args[0]):
+            # Factories end in a detach that means nothing.
+            self._log(torch.ops.aten.alias.default, args, kwargs, result)
         else:
             self._log(op, args, kwargs, result)
             self.written += _written_arguments(op, args, kwargs)
         return result
+
+    def _is_private_constant(self, tensor: torch.Tensor) -> bool:
+        slot = self.slots.get(id(tensor))
+        return slot is not None and slot.index >= self.argument_count and not tensor.requires_grad
 
     def _log(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         args, kwargs = map_leaves((args, kwargs), self.describe)
@@ -132,9 +139,9 @@ class _CallLog(torch_internals.TorchDispatchMode):
         data = torch_internals.known_data(value)
         return None if data is None else TensorData(data)
 
-    def finish(self, result: Any, argument_count: int) -> Recording:
-        recording = self.recording
-        _refuse_custom_backward(leaves(result, torch.Tensor) + self.written)
+    def finish(self, result: Any) -> Recording:
+        recording, argument_count = self.recording, self.argument_count
+        recording.custom_backward = _custom_backward(leaves(result, torch.Tensor) + self.tensors[:argument_count])
         recording.result = map_leaves(result, self.describe)
         returned = leaves(recording.result, Slot)
         if len(returned) != len(leaves(result, torch.Tensor)):
@@ -159,8 +166,7 @@ def _refuse_data_dependence(op: OpOverload, args: Any) -> None:
         raise Unsupported(f"the result of {op} depends on data", Reason.DATA_DEPENDENT)
 
 
-def _refuse_custom_backward(tensors: list[torch.Tensor]) -> None:
-    """An `autograd.Function` inside an opaque call shows only its forward ops."""
+def _custom_backward(tensors: list[torch.Tensor]) -> str | None:
     seen = {tensor.grad_fn for tensor in tensors}
     pending = list(seen)
     while pending:
@@ -168,10 +174,11 @@ def _refuse_custom_backward(tensors: list[torch.Tensor]) -> None:
         if step is None or step.name() == "_FreshTensorBackward":
             continue
         if isinstance(step, torch.autograd.function.BackwardCFunction):
-            raise Unsupported(f"has a backward of its own, {step.name()}", Reason.HIGHER_ORDER_OP)
+            return step.name()
         fresh = {following for following, _ in step.next_functions} - seen
         seen |= fresh
         pending += fresh
+    return None
 
 
 def _written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
@@ -216,7 +223,7 @@ class Recorder:
                 with _CallLog(self.scalars, arguments) as log:
                     function = getattr(torch.Tensor, target) if isinstance(target, str) else target
                     result = function(*args, **kwargs)
-                self._memo[key] = log.finish(result, len(arguments))
+                self._memo[key] = log.finish(result)
         return self._memo[key]
 
     def _materialise(self, value: Any) -> Any:

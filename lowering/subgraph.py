@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusionbackend.lowering.autodiff import active_values
+from fusionbackend.lowering.dtypes import SHORT_NAMES
 from fusionbackend.lowering.ir import Origin, Program, Value
 from fusionbackend.lowering.recording import Recording, Slot, TensorMeta
 from fusionbackend.lowering.sizes import Shape, product
 from fusionbackend.lowering.strides import densified, is_dense
 from fusionbackend.lowering.tracer import Alias, Storage, TracedTensor, Tracer, ViewStep
 from fusionbackend.lowering.trees import leaves
-from fusionbackend.lowering.unsupported import Unsupported
+from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 
 @dataclass
@@ -63,10 +64,15 @@ class StepFailed(Exception):
 
 def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
     """Raise `Unsupported` unless the recording lowers, to results that require grad where eager's do."""
+    for meta in (*arguments, *(meta for call in recording.calls for meta in call.metas if meta)):
+        if meta.type.dtype not in SHORT_NAMES:
+            raise Unsupported(f"uses a tensor of {meta.type.dtype}", Reason.UNSUPPORTED_TENSOR)
     tracer = Tracer()
-    tensors = [tracer.input(meta) for meta in arguments]
+    tensors = [TracedTensor(tracer.input(meta).alias) for meta in arguments]
     sources = [tracer.read(tensor.alias) for tensor, meta in zip(tensors, arguments) if meta.requires_grad]
     results = [tracer.read(tensor.alias) for tensor in leaves(tracer.run(recording, tensors), TracedTensor)]
+    if recording.custom_backward:
+        raise Unsupported(f"has a backward of its own, {recording.custom_backward}", Reason.HIGHER_ORDER_OP)
     if all(call.grad_enabled for call in recording.calls):
         active = active_values(tracer.builder.nodes, sources)
         for value, slot in zip(results, leaves(recording.result, Slot)):

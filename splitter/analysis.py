@@ -17,6 +17,7 @@ from fusionbackend.lowering.sizes import hint, product
 from fusionbackend.lowering.subgraph import Step, check_lowers
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
+from fusionbackend.splitter.checkpoints import checkpoint
 from fusionbackend.splitter.origins import op_name, origin_of
 from fusionbackend.splitter.symbols import SymbolSources
 
@@ -61,6 +62,8 @@ class NodeFacts:
     argument_metas: dict[fx.Node, TensorMeta] = field(default_factory=dict)
     reads: set[Memory] = field(default_factory=set)
     writes: set[Memory] = field(default_factory=set)
+    # It has no recording, so it might write to anything that it reads.
+    may_write: bool = False
     # Keeps its order among the others with effects, such as drawing random numbers.
     has_effect: bool = False
     # Nothing may move across it.
@@ -173,6 +176,7 @@ class Analysis:
         verdict = self._verdict(recording, [facts.argument_metas[argument] for argument in arguments])
         if verdict:
             facts.fallback = Fallback.of(verdict, facts.step.origin)
+            facts.has_effect = any(torch.Tag.nondeterministic_seeded in call.op.tags for call in recording.calls)
 
     def _refuse_early(self, node: fx.Node, used: list[fx.Node]) -> None:
         """Refuse the nodes that must not even be run on fake tensors."""
@@ -258,10 +262,6 @@ class Analysis:
                 tensors[slot].memory.gained_grad |= meta.requires_grad and not before.requires_grad
                 facts.writes.add(tensors[slot].memory)
         self._values[node] = map_leaves(recording.result, lambda x: tensors[x] if isinstance(x, Slot) else x)
-        facts.has_effect = any(
-            call.op.namespace != "aten" or torch.Tag.nondeterministic_seeded in call.op.tags
-            for call in recording.calls
-        )
         # One tensor under two names would cross a border as two inputs.
         if isinstance(recording.result, Slot) and recording.result.index < len(arguments):
             node.replace_all_uses_with(arguments[recording.result.index])
@@ -272,7 +272,8 @@ class Analysis:
         """A node that has no recording: Dynamo's example is all that is known of it."""
         facts.fallback = Fallback.of(cause, facts.step.origin)
         facts.has_effect = True
-        facts.is_barrier = cause.reason is not Reason.DATA_DEPENDENT
+        facts.may_write = node.target is not checkpoint
+        facts.is_barrier = cause.reason is Reason.GLOBAL_STATE
         for argument in node.all_input_nodes:
             example, tensor = example_of(argument), self._values.get(argument)
             if isinstance(tensor, _Tensor) and isinstance(example, torch.Tensor):

@@ -27,7 +27,7 @@ def _earliest_runs(facts: Mapping[fx.Node, NodeFacts], fallback_first: bool) -> 
         if fact.item_of:
             run = run_of[fact.item_of]
         else:
-            reads, writes = places(fact.reads), places(fact.writes)
+            reads, writes = places(fact.reads), places(fact.reads if fact.may_write else fact.writes)
             run = max(
                 latest if fact.is_barrier else last_barrier,
                 last_effect if fact.has_effect else 0,

@@ -129,9 +129,10 @@ class Kernel(Region):
             writer.literal(generated.programs),
             f"({', '.join(map(writer.name, generated.buffers))},)",
         ]
-        if scalars:
-            arguments.append(f"({', '.join(scalars)},)")
-        if traits := generated.traits_source():
+        traits = generated.traits_source()
+        if scalars or traits:
+            arguments.append(f"({''.join(f'{scalar}, ' for scalar in scalars)})")
+        if traits:
             arguments.append(writer.once(traits, "traits"))
         writer.line(f"{writer.bind(self.launcher, self.name)}({', '.join(arguments)})")
 

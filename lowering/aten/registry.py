@@ -12,7 +12,7 @@ from fusionbackend.lowering.dtypes import compute_dtype
 from fusionbackend.lowering.ir import Builder, TensorType, Value
 from fusionbackend.lowering.scalars import HostFloat
 from fusionbackend.lowering.sizes import Expr
-from fusionbackend.lowering.torch_internals import OpOverload, is_composite, schema_of
+from fusionbackend.lowering.torch_internals import OpOverload, schema_of
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -68,28 +68,15 @@ class Call:
         return self.cast(x)
 
 
-def _overloads(op: Any) -> list[OpOverload]:
-    if isinstance(op, OpOverload):
-        return [op]
-    overloads = [getattr(op, name) for name in op.overloads()]
-    return [each for each in overloads if _is_tensor_op(each) and not is_composite(each)]
-
-
-def _is_tensor_op(op: OpOverload) -> bool:
-    schema = schema_of(op)
-    has_out = any(argument.is_out for argument in schema.arguments)
-    return not has_out and any("Tensor" in str(result.type) for result in schema.returns)
-
-
-def lowers(*ops: Any, view: bool = False, used_results: int | None = None) -> Callable[[Rule], Rule]:
-    """Register a rule for overloads, or for all of an op's overloads that take no `out`.
+def lowers(*ops: OpOverload, view: bool = False, used_results: int | None = None) -> Callable[[Rule], Rule]:
+    """Register a rule for some overloads.
 
     The rule gets a `Call` and the op's arguments, with values for tensors. It also serves the op's
     in-place form.
     """
 
     def register(rule: Rule) -> Rule:
-        for op in (overload for each in ops for overload in _overloads(each)):
+        for op in ops:
             LOWERINGS[op] = rule
             if view:
                 VIEWS.add(op)
@@ -100,16 +87,19 @@ def lowers(*ops: Any, view: bool = False, used_results: int | None = None) -> Ca
     return register
 
 
+def _signature(op: OpOverload) -> list[str]:
+    return [str(argument.type) for argument in schema_of(op).arguments]
+
+
 @functools.cache
 def resolve(op: OpOverload) -> tuple[OpOverload, bool]:
     """The op whose rule serves `op`, and whether the result is to be written to the first argument."""
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or not name.endswith("_") or name.endswith("__"):
         return op, False
-    if op not in LOWERINGS and hasattr(aten, name[:-1]):
-        wanted = [str(argument.type) for argument in schema_of(op).arguments]
-        for candidate in _overloads(getattr(aten, name[:-1])):
-            if [str(argument.type) for argument in schema_of(candidate).arguments] == wanted:
+    if op not in LOWERINGS:
+        for candidate in LOWERINGS:
+            if candidate.overloadpacket.__name__ == name[:-1] and _signature(candidate) == _signature(op):
                 return candidate, True
     return op, True
 

@@ -1,0 +1,164 @@
+"""One backend on one workload, in a process of its own with empty caches."""
+
+import gc
+import os
+import re
+import tempfile
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarking import backends
+from benchmarking.workloads import DEVICE, VARIANTS, WORKLOADS
+
+ON_GPU = DEVICE == "cuda"
+# The first pattern that matches a kernel's name gives its kind.
+KERNEL_KINDS = {
+    "fused": r"^(fused|triton_|nvfuser_)",
+    "attention": r"sdpa|flash|fmha|attention|cudnn",
+    "matmul": r"gemm|gemv|nvjet|cutlass|cublas|splitKreduce",
+    "other": r"",
+}
+# Two bfloat16 runs that sum in different orders differ by a few percent in their noisiest gradient.
+_TOLERANCE = 0.05
+_PROFILED_STEPS = 3
+
+
+def _synchronize() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def worst_error(got: list[Tensor], want: list[Tensor]) -> float:
+    """The largest relative error of any tensor. One that is all rounding noise is measured against the others."""
+    norms = [torch.linalg.vector_norm(tensor, dtype=torch.float32).item() for tensor in want]
+    floor = 0.01 * sorted(norms)[len(norms) // 2]
+    gaps = [torch.linalg.vector_norm(a - b, dtype=torch.float32).item() for a, b in zip(got, want, strict=True)]
+    errors = [gap / max(norm, floor, 1e-30) for gap, norm in zip(gaps, norms)]
+    return float("inf") if any(error != error for error in errors) else max(errors)
+
+
+class Trial:
+    def __init__(self, workload: str, backend: str, tiny: bool) -> None:
+        torch.manual_seed(0)
+        self._workload = (WORKLOADS | VARIANTS)[workload]
+        self._backend = backend
+        self._eager, self._arguments = self._workload.build(tiny)
+        is_model = isinstance(self._eager, torch.nn.Module)
+        tensors = self._eager.parameters() if isinstance(self._eager, torch.nn.Module) else self._arguments.values()
+        self._leaves = [tensor for tensor in tensors if tensor.requires_grad]
+        self._cotangents: list[Tensor] | None = None
+        if not is_model:
+            with torch.no_grad():
+                self._cotangents = [torch.randn_like(output) for output in self._forward(self._eager)]
+        self._function = backends.accelerate(backend, self._eager)
+
+    def _forward(self, function: Callable[..., Any]) -> list[Tensor]:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self._workload.mixed):
+            result = function(**self._arguments)
+        return [result.loss] if hasattr(result, "loss") else [result] if isinstance(result, Tensor) else list(result)
+
+    def _step(self, function: Callable[..., Any]) -> list[Tensor]:
+        for leaf in self._leaves:
+            leaf.grad = None
+        if self._backend.endswith("cudagraphs"):
+            torch.compiler.cudagraph_mark_step_begin()
+        outputs = self._forward(function)
+        if self._leaves:
+            torch.autograd.backward(outputs, self._cotangents)
+        return outputs
+
+    def _results(self, function: Callable[..., Any]) -> list[Tensor]:
+        outputs = [output.detach() for output in self._step(function)]
+        results = outputs + [leaf.grad for leaf in self._leaves if leaf.grad is not None]
+        return [result.clone() for result in results] if self._backend.endswith("cudagraphs") else results
+
+    def first_step(self) -> dict[str, Any]:
+        _synchronize()
+        started = time.perf_counter()
+        self._step(self._function)
+        _synchronize()
+        return {"first_step_s": time.perf_counter() - started}
+
+    def check(self) -> dict[str, Any]:
+        """Compare the outputs and every gradient with eager's."""
+        want = self._results(self._eager)
+        error, allowed = worst_error(self._results(self._function), want), _TOLERANCE
+        if self._workload.mixed:  # Dropout: no further from eager than eager is from itself.
+            allowed += 1.5 * worst_error(self._results(self._eager), want)
+        if self._workload.mixed and error <= allowed and self._backend.startswith("fusionbackend"):
+            assert isinstance(self._eager, torch.nn.Module)
+            self._eager.eval()
+            error, allowed = worst_error(self._results(self._function), self._results(self._eager)), _TOLERANCE
+            self._eager.train()
+        if error > allowed:
+            raise AssertionError(f"differs from eager by {error:.3f}, and {allowed:.3f} is allowed")
+        return {"error": error}
+
+    def time(self, steps: int) -> float:
+        """Milliseconds for each step, after two that refill the allocator's cache."""
+        for _ in range(2):
+            self._step(self._function)
+        _synchronize()
+        started = time.perf_counter()
+        for _ in range(steps):
+            self._step(self._function)
+        _synchronize()
+        return (time.perf_counter() - started) * 1e3 / steps
+
+    def profile(self) -> dict[str, Any]:
+        if not ON_GPU:
+            return {}
+        self._step(self._function)
+        torch.cuda.reset_peak_memory_stats()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            for _ in range(_PROFILED_STEPS):
+                self._step(self._function)
+            _synchronize()
+        by_kind: Counter[str] = Counter(dict.fromkeys(KERNEL_KINDS, 0))
+        by_name: Counter[str] = Counter()
+        launches = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+        for event in launches:
+            kind = next(kind for kind, pattern in KERNEL_KINDS.items() if re.search(pattern, event.name))
+            by_kind[kind] += event.device_time / 1e3 / _PROFILED_STEPS
+            by_name[event.name[:100]] += event.device_time / 1e3 / _PROFILED_STEPS
+        return {
+            "gpu_ms": sum(by_kind.values()),
+            "gpu_ms_by_kind": dict(by_kind),
+            "gpu_ms_by_kernel": dict(by_name.most_common(40)),
+            "launches": round(len(launches) / _PROFILED_STEPS),
+            "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+        }
+
+    def rest(self) -> None:
+        """Leave the GPU's memory to the other workers."""
+        for leaf in self._leaves:
+            leaf.grad = None
+        if ON_GPU:
+            gc.collect(0)
+            torch.cuda.empty_cache()
+
+
+def serve(connection: Connection, workload: str, backend: str, tiny: bool) -> None:
+    """Answer each `(method, *arguments)` with `(True, result)` or `(False, error)`."""
+    with tempfile.TemporaryDirectory() as cache:
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSIONBACKEND_CACHE_DIR"):
+            os.environ[variable] = os.path.join(cache, variable)
+        try:
+            trial = Trial(workload, backend, tiny)
+            while True:
+                method, *arguments = connection.recv()
+                result = getattr(trial, method)(*arguments)
+                trial.rest()
+                connection.send((True, result))
+        except EOFError:
+            return
+        except Exception as error:
+            traceback.print_exc()
+            connection.send((False, f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"))

@@ -1,0 +1,133 @@
+"""Options, reports and dumps."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from harness import only_graph
+
+import fusionbackend
+from fusionbackend import OptionError, Reason
+from fusionbackend.options import read_options
+
+
+def partly_supported(x):
+    return torch.special.bessel_j0(x.detach().sin()) * x
+
+
+def run(function=partly_supported, **options):
+    x = torch.randn(3, requires_grad=True)
+    y = torch.compile(function, backend="fusionbackend", options={"executors": "torch", **options})(x)
+    y.sum().backward()
+    torch.testing.assert_close(y, function(x))
+
+
+@pytest.mark.parametrize(("text", "value"), [("1", True), (" True ", True), ("ON", True), ("0", False), ("", False)])
+def test_flags_are_read_as_people_type_them(monkeypatch, text, value):
+    monkeypatch.setenv("FUSIONBACKEND_STRICT", text)
+    assert read_options().strict is value
+
+
+def test_an_option_wins_over_its_variable(monkeypatch):
+    monkeypatch.setenv("FUSIONBACKEND_STRICT", "1")
+    monkeypatch.setenv("FUSIONBACKEND_EXECUTORS", " Triton , ")
+    assert read_options({"strict": False}).strict is False
+    assert read_options().executors == ("triton", "torch")
+    assert read_options({"FUSIONBACKEND_EXECUTORS": ["torch"]}).executors == ("torch",)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"strict": "maybe"}, "option strict='maybe': expected one of 1, true"),
+        ({"executors": "tritn"}, "unknown executor 'tritn'. Did you mean 'triton'"),
+        ({"report": "out.csv"}, "ends in .txt or .json"),
+        ({"dump": __file__}, "this is a file"),
+        ({"cache_dir": 3}, "expected a path"),
+        ({"strikt": True}, "unknown option 'strikt'. Did you mean 'strict'"),
+    ],
+)
+def test_a_bad_option_names_the_cause(options, message):
+    with pytest.raises(OptionError, match=message):
+        read_options(options)
+
+
+def test_a_bad_variable_or_mode_is_named(monkeypatch):
+    with pytest.raises(OptionError, match="unknown mode 'fast'"):
+        read_options(mode="fast")
+    monkeypatch.setenv("FUSIONBACKEND_DISABLE", "2")
+    with pytest.raises(Exception, match="FUSIONBACKEND_DISABLE='2'"):
+        run()
+
+
+def test_disable_runs_dynamos_graph_even_in_strict_mode(monkeypatch):
+    monkeypatch.setenv("FUSIONBACKEND_DISABLE", "1")
+    run(strict=True)
+    (subgraph,) = only_graph().subgraphs
+    assert (subgraph.passes, subgraph.fallbacks[0].reason) == ([], Reason.DISABLED)
+
+
+def test_nothing_is_printed_unless_asked_for(capsys):
+    run()
+    assert capsys.readouterr() == ("", "")
+
+
+def test_report_on_stderr(capsys):
+    run(report="stderr")
+    text = capsys.readouterr().err
+    assert f"special_bessel_j0 at {__file__}:{partly_supported.__code__.co_firstlineno + 1}" in text
+    assert "subgraph 2: backward, compiled in" in text
+
+
+def test_report_files_hold_every_graph_and_the_backward_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSIONBACKEND_REPORT", str(tmp_path / "new folder" / "report.json"))
+    run()
+    run(lambda x: x.exp())
+    run(lambda x: x.cos(), report=tmp_path / "report.txt")
+    written = json.loads((tmp_path / "new folder" / "report.json").read_text())
+    assert written == {"version": 1, "graphs": [graph.to_dict() for graph in fusionbackend.reports()[:2]]}
+    _, fallback, last = written["graphs"][0]["subgraphs"]
+    assert (fallback["kind"], fallback["fallbacks"][0]["reason"]) == ("fallback", "unsupported_op")
+    assert [each["name"] for each in last["passes"]] == ["forward", "backward"]
+    assert (tmp_path / "report.txt").read_text() == f"{fusionbackend.reports()[2]}\n"
+
+
+def test_a_report_that_cannot_be_written_costs_a_warning(tmp_path):
+    (tmp_path / "taken.txt").mkdir()
+    with pytest.warns(UserWarning, match="could not write .*taken.txt"):
+        run(report=tmp_path / "taken.txt")
+    assert [path.name for path in tmp_path.iterdir()] == ["taken.txt"]
+
+
+def test_a_cache_that_cannot_be_made_costs_a_warning(triton):
+    with pytest.warns(UserWarning, match="cannot keep kernels in"):
+        triton.check(lambda x: x * 3, triton.randn(3), cache_dir=Path(__file__) / "cache")
+
+
+@pytest.mark.gpu
+def test_kernels_are_kept_in_the_cache_folder(tmp_path):
+    torch.compile(lambda x: x * 1.2345, backend="fusionbackend", options={"cache_dir": tmp_path})(torch.ones(3).cuda())
+    assert list(tmp_path.rglob("*.cubin"))
+
+
+def test_dump_writes_every_stage_and_users_names_stay_text(triton, tmp_path):
+    name = "a'b\"\nraise SystemExit # <script>"
+    model = torch.nn.ModuleDict({name: torch.nn.LayerNorm(8)}).to(triton.device)
+    triton.check(lambda x: model[name](x), triton.randn(3, 8), dump=tmp_path)
+    files = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
+    passes = [f"{each}_{stage}.py" for each in ("forward", "backward1") for stage in ("ir", "prepared_ir", "run", "kernels")]
+    assert set(files) == {"dynamo_graph.py", "lowered_ir.py", *passes}
+    for text in files.values():
+        assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(text)))
+    assert "@triton.jit" in files["backward1_kernels.py"]
+
+
+def test_a_fault_in_the_compiler_falls_back_with_a_warning(monkeypatch):
+    monkeypatch.setattr("fusionbackend.boundary.Passes", None)
+    with pytest.warns(UserWarning, match="could not compile"):
+        run(lambda x: x.exp())
+    assert [fallback.reason for fallback in only_graph().fallbacks] == [Reason.COMPILER_ERROR]
+    with pytest.raises(Exception, match="strict mode allows no fallback"):
+        run(lambda x: x.sin(), strict=True)

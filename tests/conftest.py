@@ -1,0 +1,69 @@
+import os
+
+import interpreter
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+# Triton decides once for a process whether it interprets. With a GPU the same tests run on that instead.
+if not HAS_GPU:
+    interpreter.install()
+
+from harness import Target  # noqa: E402
+
+import fusionbackend  # noqa: E402
+
+torch.set_num_threads(1)
+
+CPU_TORCH = pytest.param(Target("cpu", "torch"), id="cpu-torch")
+CPU_TRITON = pytest.param(
+    Target("cpu", "triton"),
+    id="cpu-triton",
+    marks=pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU in this process"),
+)
+GPU_TRITON = pytest.param(Target("cuda", "triton"), id="gpu-triton", marks=pytest.mark.gpu)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def kernel_cache(tmp_path_factory):
+    """One folder for all of a run's workers."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch, kernel_cache):
+    for variable in [name for name in os.environ if name.startswith("FUSIONBACKEND")]:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("FUSIONBACKEND_CACHE_DIR", str(kernel_cache))
+    torch._dynamo.reset()
+    fusionbackend.clear_reports()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[CPU_TORCH, CPU_TRITON, GPU_TRITON])
+def target(request):
+    """Every executor that runs general primitives."""
+    return request.param
+
+
+@pytest.fixture(params=[CPU_TRITON, GPU_TRITON])
+def triton(request):
+    return request.param
+
+
+@pytest.fixture(params=[CPU_TORCH, GPU_TRITON])
+def native(request):
+    """What users get by default on each device. For work too large for Triton's interpreter."""
+    return request.param
+
+
+@pytest.fixture
+def cpu():
+    return Target("cpu", "torch")

@@ -1,0 +1,57 @@
+"""Generated kernels compile for Hopper, which needs no GPU."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import torch
+import torch.nn.functional as F
+
+from fusionbackend.executors.triton.kernel import Kernel
+
+COMPILE = """
+import json, pickle, sys
+from fusionbackend.executors.triton import compiler
+results = []
+for name, code, traits in pickle.load(sys.stdin.buffer):
+    compiled = compiler.compile_kernel(compiler.define(code, name), code, 90, traits)
+    results.append([name, compiled.kernel[:4].hex(), compiled.asm["ptx"]])
+print(json.dumps(results))
+"""
+
+
+def block(table, ids, weight, scale):
+    x = F.dropout(F.embedding(ids, table), 0.1)
+    x = F.layer_norm(x, (64,), weight) * scale
+    x = torch.cat([-x[..., 32:], x[..., :32]], -1).erf().amax(1)
+    return F.cross_entropy(x.float(), ids[:, 0]), x.T.double().exp().contiguous()
+
+
+def test_kernels_of_every_schedule_compile(triton, monkeypatch, kernel_cache):
+    kernels = {}
+    generate = Kernel.generate
+
+    def collect(self, *args):
+        generate(self, *args)
+        kernels[self.generated.code] = (self.name, self.generated.code, self.generated.likely_traits())
+
+    monkeypatch.setattr(Kernel, "generate", collect)
+    table, weight = (triton.randn(*shape, dtype=torch.bfloat16) for shape in ((64, 64), (64,)))
+    loss, other = triton.compile(block)(table, triton.randint(0, 64, 4, 32), weight, 0.5)
+    (loss + other.sum()).backward()
+    triton.compile(lambda x: x.softmax(-1), dynamic=True)(triton.randn(3, 4096, dtype=torch.bfloat16, grad=False))
+
+    jobs = list(kernels.values())
+    name, code, traits = jobs[-1]
+    jobs.append((name, code, (True, *traits[1:])))
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(kernel_cache / "sm90")
+    child = subprocess.run([sys.executable, "-c", COMPILE], input=pickle.dumps(jobs), capture_output=True, env=environment)
+    assert child.returncode == 0, child.stderr.decode()
+    results = json.loads(child.stdout)
+    assert len(results) >= 8
+    assert all(magic == b"\x7fELF".hex() and ".target sm_90" in ptx for _, magic, ptx in results)
+    # A row length that is a run-time argument must not cost the 16-byte loads.
+    assert "ld.global.v4.b32" in results[-2][2]

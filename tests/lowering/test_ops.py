@@ -1,0 +1,187 @@
+"""Each lowering against eager, forward and backward, on every executor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+NAN, INF = float("nan"), float("inf")
+
+UNARY = """neg abs sign floor ceil trunc round frac reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p
+sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc sigmoid relu isnan isinf nan_to_num"""
+ACTIVATIONS = "silu gelu elu selu softplus mish logsigmoid leaky_relu hardtanh relu6 hardswish hardsigmoid"
+BINARY = "add sub mul div maximum minimum fmax fmin atan2 fmod remainder eq ne lt le gt ge logical_and logical_xor"
+
+# Functions of x (4, 6), y (4, 6) and w (6,).
+FUNCTIONS = {
+    "scalars": lambda x, y, w: (2 - x, 3 / y, torch.add(x, w, alpha=0.3), x**2, x**3, 2**x, x.abs() ** y, x**0),
+    "rounding division": lambda x, y, w: (x.div(y, rounding_mode="floor"), x.div(0.3, rounding_mode="trunc")),
+    "clamps": lambda x, y, w: (x.clamp(-0.5, 0.5), x.clamp(min=y), x.clamp(y, w), x.clamp_max(0)),
+    "ternary": lambda x, y, w: (x.addcmul(y, w, value=2), x.addcdiv(y, w), x.lerp(y, 0.7), x.lerp(y, w)),
+    "selection": lambda x, y, w: (torch.where(x > y, x, w), x.masked_fill(w > 0, -3), x.tril(1), y.triu()),
+    "gated": lambda x, y, w: (F.glu(x), F.gelu(y, approximate="tanh"), F.prelu(x, w), F.threshold(x, 0.1, 5)),
+    "sums": lambda x, y, w: (x.sum(), x.sum(0), y.mean(1, keepdim=True), w.sum(0, dtype=torch.float64)),
+    "extremes": lambda x, y, w: (x.amax(1), x.amin(), *y.max(1), *y.min(0), w.max(), x.argmax(), y.argmin(1)),
+    "moments": lambda x, y, w: (x.var(1), y.std(0, correction=0), *torch.var_mean(x), x.logsumexp(1)),
+    "vector norms": lambda x, y, w: (x.norm(), x.norm(1, dim=0), y.norm(3, dim=1), w.norm(INF), F.normalize(y)),
+    "logic": lambda x, y, w: ((x > 1).any(), (x > -1).all(1), (y > 0).sum(0), ~(x > y) & (w < 0) | (y > 1)),
+    "softmax": lambda x, y, w: (x.softmax(-1), y.softmax(0), x.log_softmax(1), w.softmax(0, torch.float64)),
+    "scans and orders": lambda x, y, w: (x.cumsum(1), *y.sort(1, descending=True), *x.topk(2, 0)),
+    "views": lambda x, y, w: (x.T * 2, x.view(2, 12) + 1, x[1:, ::2].sin(), x[-1] * w, y[None, :, 2].exp()),
+    "pieces": lambda x, y, w: [part * 2 for part in (*x.split(4, 1), *y.chunk(3), *w.unbind())],
+    "windows": lambda x, y, w: (x.diagonal(1) * 2, x.diagonal(-1) * 2, y.unfold(1, 3, 2) * 2),
+    "joins": lambda x, y, w: (torch.cat([x, y, w[None]]), torch.stack([x, y], -1), torch.cat([w] * 12)),
+    "pads": lambda x, y, w: (F.pad(x, (1, 2, -1, 3), value=2.5), F.pad(w, (0, -2))),
+    "reorders": lambda x, y, w: (x.flip(0, 1), x.roll(2, 1), y.roll(-5), w.repeat(2, 3), x.repeat_interleave(2, 0)),
+    "scatters": lambda x, y, w: (x.select_scatter(w, 0, -1), x.slice_scatter(y[:, :3], 1, 1, step=2)),
+    "factories": lambda x, y, w: (
+        x + torch.arange(6, device=x.device),
+        torch.arange(0.5, 2, 0.25, device=x.device),
+        torch.full_like(x.T, 2.5),
+        x.new_zeros(3),
+        w * torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device),
+        torch.eye(3, device=x.device),
+    ),
+    "products": lambda x, y, w: (x @ y.T, x @ w, w @ w, F.linear(x, y, w[:4]), torch.einsum("ab,cb->ca", x, y)),
+    "scaled products": lambda x, y, w: (
+        torch.addmm(w[:4], x, y.T, beta=0.5, alpha=2),
+        torch.baddbmm(w[:2], x.view(2, 2, 6), y.view(2, 6, 2)),
+    ),
+    "layer norms": lambda x, y, w: (F.layer_norm(x, (6,), w, y[0]), F.rms_norm(x, (6,), w), F.layer_norm(y, (4, 6))),
+    "group norm": lambda x, y, w: F.group_norm(x.view(2, 6, 2), 2, w, y[0]),
+    "losses": lambda x, y, w: (
+        F.mse_loss(x, y),
+        F.l1_loss(x, y, reduction="sum"),
+        F.smooth_l1_loss(x, y, beta=0.5),
+        F.huber_loss(x, y, reduction="none"),
+        F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=w.detach().abs()),
+    ),
+}
+
+# Functions of x (5, 4, 3) and of i (4,), which holds a repeat.
+INDEXING = {
+    "advanced": lambda x, i: (x[i], x[:, i], x[i, i], x[i, :, i % 3], x[None, ..., -(i % 3)], x[:, [2, 0]]),
+    "embedding": lambda x, i: (F.embedding(i.view(2, 2), x[..., 0]), F.embedding(i, x[:, 1], padding_idx=3)),
+    "select": lambda x, i: (x.index_select(1, i), x.gather(0, i.view(1, 4, 1).expand(2, 4, 3))),
+    "one for each row": lambda x, i: x[..., 0].T.gather(1, i[:, None]),
+    "add": lambda x, i: (x.index_add(1, i, x, alpha=2), x.index_put((i,), x[0], accumulate=True)),
+    "scatter": lambda x, i: (
+        x.scatter_add(0, i.view(1, 4, 1).expand(2, 4, 3), x[:2]),
+        x.scatter(0, i.view(1, 4, 1), 7.0),
+        x.index_copy(0, i[:2], x[3:]),
+    ),
+    "cross entropy": lambda x, i: (
+        F.cross_entropy(x[..., 0].T, i),
+        F.cross_entropy(x[..., 1].T, i, ignore_index=3, reduction="none"),
+        F.cross_entropy(x[..., 2].T, i, weight=x[:, 0, 0].detach().abs(), label_smoothing=0.1),
+        F.cross_entropy(x.permute(2, 0, 1), i.expand(3, 4), reduction="sum"),
+    ),
+}
+
+
+def corners(target):
+    return target.tensor([0.0, -0.0, 1.0, -1.0, 0.3, -2.5, 2.5, 3.0, -3.0, 30.0, NAN, INF, -INF])
+
+
+def test_unary_values_at_corners(target):
+    functions = [getattr(torch, name) for name in UNARY.split()]
+    target.check(lambda x: [function(x) for function in functions], corners(target))
+
+
+def test_binary_values_at_corners(target):
+    functions = [getattr(torch, name) for name in BINARY.split()]
+    x = corners(target)
+    target.check(lambda a, b: [function(a, b) for function in functions], x[:, None].clone(), x)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS.split())
+def test_activation_with_gradient_at_corners(target, name):
+    function = getattr(F, name)
+    target.check(lambda x: function(x), corners(target)[:-3].clone().requires_grad_())
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_function(target, name):
+    target.check(FUNCTIONS[name], target.randn(4, 6), target.randn(4, 6), target.randn(6))
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_indexing(target, name):
+    target.check(INDEXING[name], target.randn(5, 4, 3), target.tensor([3, 0, 3, 1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+def test_integer_arithmetic_with_every_mix_of_signs(target, dtype):
+    def function(a, b):
+        quotients = a // b, a % b, a.div(b, rounding_mode="trunc"), a.fmod(b), a // -4, a / b
+        return *quotients, a * 100, -a, a.abs(), a.sign(), a & b, a ^ 5, ~a, a**2, a.sum(), a.amax(), a * 0.5
+
+    target.check(function, target.tensor([7, -7, 7, -7, -6, 0], dtype), target.tensor([2, 2, -2, -2, 3, 5], dtype))
+
+
+def test_promotion_and_casts(target):
+    def function(x, n):
+        casts = x.long(), x.bool(), x.to(torch.int8), x - x.bfloat16().float(), x.half(), n.bfloat16()
+        return *casts, x.half() * n, n + x.sum(), (n > 3) + (x > 0), (n > 3) + 1, torch.where(n > 3, 1.5, -2)
+
+    x, n = target.tensor([1.001, 57.3, -100.7, 0.0]), target.tensor([3, 4, 5, 8], torch.int32)
+    target.check(function, x, n, tolerance={"rtol": 0, "atol": 0})
+
+
+def test_gradients_at_ties_and_zeros(target):
+    def function(a, b, c, d, e, z):
+        ties = a.clamp(0, 2), torch.maximum(b, torch.zeros_like(b)), c.amax(0), d.max(0).values, e.max()
+        return *ties, z.abs(), z.norm(), z.pow(z), z.std()
+
+    tied = [target.tensor([0.0, 2.0, -1.0, 2.0], grad=True) for _ in range(5)]
+    target.check(function, *tied, target.tensor([0.0, 0.0], grad=True))
+
+
+def test_softmax_of_rows_with_infinities(target):
+    rows = [[-INF] * 9, [INF] + [0.0] * 8, [NAN] + [1.0] * 8, [-INF] * 8 + [2.0], [-3e38] * 9]
+    target.check(lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1), x.amax(1)), target.tensor(rows))
+
+
+def test_empty_and_scalar_tensors(target):
+    def function(none, some, one):
+        rows = none.reshape(0, 6)
+        empties = rows * 2, rows.sum(0), rows.T @ rows, torch.cat([rows, some]), rows.softmax(0)
+        return *empties, one * some, one.sum(), one.softmax(0), one.exp()
+
+    target.check(function, target.randn(2, 0, 3), target.randn(2, 6), target.randn())
+
+
+def test_every_label_ignored(target):
+    labels = target.tensor([-100] * 3)
+    target.check(lambda x, labels: F.cross_entropy(x, labels), target.randn(3, 5), labels)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_convolution_then_batch_norm(target, memory_format):
+    def function(x, weight, bias, scale, mean, variance):
+        y = F.conv2d(x, weight, bias, padding=1)
+        return y, F.batch_norm(y, mean, variance, scale, bias, training=True).relu()
+
+    x = target.randn(2, 3, 5, 5, dtype=torch.float64).detach().to(memory_format=memory_format).requires_grad_()
+    parameters = [target.randn(*shape, dtype=torch.float64) for shape in ((4, 3, 3, 3), (4,), (4,))]
+    target.check(function, x, *parameters, *(target.randn(4, dtype=torch.float64, grad=False) for _ in range(2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["softmax", "layer norms", "gated", "losses", "moments", "products"])
+def test_low_precision_is_as_accurate_as_eager(target, name, dtype):
+    tensors = [target.randn(*shape, dtype=dtype) for shape in ((4, 6), (4, 6), (6,))]
+    target.check_accuracy(FUNCTIONS[name], *tensors)
+
+
+@pytest.mark.parametrize("index", [5, -1])
+@pytest.mark.parametrize(
+    "function",
+    [F.embedding, lambda i, x: F.cross_entropy(x[:1], i), lambda i, x: x.index_add(0, i, x[:1])],
+    ids=["embedding", "label", "index_add"],
+)
+@pytest.mark.parametrize("executors", ["torch", "triton"])
+def test_an_index_out_of_range_is_an_error(cpu, function, index, executors):
+    compiled = cpu.compile(lambda i, x: function(i, x), executors=executors)
+    compiled(cpu.tensor([4]), cpu.randn(5, 5))
+    with pytest.raises(Exception, match=r"out of (range|bounds)"):
+        compiled(cpu.tensor([index]), cpu.randn(5, 5))

@@ -1,0 +1,37 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from benchmarking.worker import worst_error
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+def run(script, *arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_demo_prints_losses_timing_and_the_report():
+    text = run("demo.py", "--steps", "3")
+    assert all(part in text for part in ("eager loss", "ms a step", "1 subgraph, 0 fallbacks"))
+
+
+def test_benchmark_checks_and_times(tmp_path):
+    work = ["--workloads", "k-rmsnorm", "--backends", "eager", "fusionbackend", "--tiny", "--rounds", "1"]
+    run("benchmark.py", *work, "--json", tmp_path / "rows.json")
+    eager, ours = json.loads((tmp_path / "rows.json").read_text())
+    assert (eager["backend"], ours["backend"]) == ("eager", "fusionbackend")
+    assert ours["error"] < 0.05
+    assert {"step_ms", "first_step_s"} <= eager.keys() & ours.keys()
+
+
+def test_benchmark_check_sees_one_wrong_gradient_among_many():
+    right = [torch.ones(100), torch.full((2,), 0.5), torch.ones(100)]
+    assert worst_error([right[0], -right[1], right[2]], right) == 2
+    assert worst_error([right[0] * float("nan"), *right[1:]], right) == float("inf")
