@@ -26,13 +26,17 @@ class _Arrangement(NamedTuple):
 
     def strides(self, shape: Shape) -> Shape:
         compact = tuple(1 if dim in self.stretched else size for dim, size in enumerate(shape))
-        return tuple(0 if dim in self.stretched else s for dim, s in enumerate(dense_strides(compact, self.order)))
+        return tuple(
+            0 if dim in self.stretched else s for dim, s in enumerate(dense_strides(compact, self.order))
+        )
 
 
 def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
     if not torch_internals.is_plain_tensor(cotangent):
         if cotangent.layout is torch.strided and not cotangent.is_neg():
-            raise FusionBackendError(f"a compiled backward cannot take a {type(cotangent).__name__} or batched gradient")
+            raise FusionBackendError(
+                f"a compiled backward cannot take a {type(cotangent).__name__} or batched gradient"
+            )
         cotangent = cotangent.to_dense().resolve_neg()
     if cotangent.is_contiguous():
         return cotangent, _Arrangement(tuple(range(cotangent.dim())))
@@ -55,7 +59,12 @@ class Differentiable:
     """Runs forward, and compiles one backward for each set of cotangents that turns up."""
 
     def __init__(
-        self, lowered: Lowered, passes: Passes, forward: CompiledPass, compilation: Compilation, report: SubgraphReport
+        self,
+        lowered: Lowered,
+        passes: Passes,
+        forward: CompiledPass,
+        compilation: Compilation,
+        report: SubgraphReport,
     ) -> None:
         self.forward = forward
         self.input_count = len(lowered.inputs)
@@ -96,14 +105,18 @@ class Differentiable:
         return [None if place is None else gradients[place] for place in backward.places]
 
     @torch_internals.without_dynamo
-    def _compile(self, key: tuple[_Arrangement | None, ...], saved_strides: Sequence[Shape | None]) -> _Backward:
+    def _compile(
+        self, key: tuple[_Arrangement | None, ...], saved_strides: Sequence[Shape | None]
+    ) -> _Backward:
         with self._lock:
             if key not in self._backwards:
                 present = {position: arrangement for position, arrangement in enumerate(key) if arrangement}
                 # Autograd would copy a tensor that two leaves share; writing it twice is cheaper.
                 program, places = self._passes.backward(list(present), private=self._leaves or ())
                 strides = [arrangement.strides(self._types[i].shape) for i, arrangement in present.items()]
-                compiled = self._compilation.compile(self._report, "backward", program, [*saved_strides, *strides])
+                compiled = self._compilation.compile(
+                    self._report, "backward", program, [*saved_strides, *strides]
+                )
                 self._backwards[key] = _Backward(compiled, places)
             return self._backwards[key]
 

@@ -44,7 +44,9 @@ class CompiledSubgraph:
         volatile = [lowered.outputs[position] for position in subgraph.volatile_outputs]
         volatile_results = [output.position for output in volatile if not output.is_input]
         passes = Passes(lowered, stored_values, subgraph.volatile_inputs, volatile_results)
-        forward = compilation.compile(report, "forward", passes.forward, [meta.strides for meta in lowered.inputs])
+        forward = compilation.compile(
+            report, "forward", passes.forward, [meta.strides for meta in lowered.inputs]
+        )
         saved = passes.forward.outputs[len(lowered.result_strides) :]
         report.saved_bytes = sum(value.likely_bytes for value in saved if value.node)
         self._run: Callable[[list[Any]], Sequence[torch.Tensor]] = forward.run
@@ -75,7 +77,9 @@ class CompiledSubgraph:
     def _check(self, arguments: list[Any], sizes: dict[str, int]) -> None:
         """Give inputs the strides that were compiled for, or raise if the call must run in eager."""
         if torch_internals.transforms_active():
-            raise Unsupported("is called under forward-mode AD or a torch.func transform", Reason.GLOBAL_STATE)
+            raise Unsupported(
+                "is called under forward-mode AD or a torch.func transform", Reason.GLOBAL_STATE
+            )
         if self._written:
             _refuse_overlap(arguments[: len(self._lowered.inputs)], self._written)
         for position in self._unguarded:
@@ -132,7 +136,8 @@ def _replay(
         key = (id(tensor), step.call)
         if key not in views:
             args, kwargs = map_leaves(
-                (step.call.args[1:], step.call.kwargs), lambda x: evaluate(x, sizes) if isinstance(x, Expr) else x
+                (step.call.args[1:], step.call.kwargs),
+                lambda x: evaluate(x, sizes) if isinstance(x, Expr) else x,
             )
             with torch.set_grad_enabled(step.call.grad_enabled):
                 views[key] = step.op(tensor, *args, **kwargs)

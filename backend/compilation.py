@@ -54,7 +54,10 @@ class Compilation:
 
     def _update(self, subgraph: SubgraphReport, news: str) -> None:
         if self._announced:
-            publish(self.options.report, f"fusionbackend graph {self.report.index}, subgraph {subgraph.index}: {news}")
+            publish(
+                self.options.report,
+                f"fusionbackend graph {self.report.index}, subgraph {subgraph.index}: {news}",
+            )
 
     def dump(self, name: str, text: Callable[[], str]) -> None:
         if self.options.dump:
@@ -81,16 +84,27 @@ class Compilation:
         stem = f"subgraph{subgraph.index}/{name}" + (str(len(subgraph.passes)) if name == "backward" else "")
         subgraph.passes.append(report)
         self.dump(f"{stem}_ir.py", lambda: format_program(program, name))
-        compiled = compile_pass(name, program, input_strides, self.executors, functools.partial(self._failed, report))
+        compiled = compile_pass(
+            name, program, input_strides, self.executors, functools.partial(self._failed, report)
+        )
         kinds = Counter(
-            (region.executor.name, region.name, *sorted({n.prim.name for n in region.nodes if n.prim.kind is not Kind.VIEW}))
+            (
+                region.executor.name,
+                region.name,
+                *sorted({n.prim.name for n in region.nodes if n.prim.kind is not Kind.VIEW}),
+            )
             for region in compiled.regions
         )
-        report.regions = [RegionReport(executor, title, prims, count) for (executor, title, *prims), count in kinds.items()]
+        report.regions = [
+            RegionReport(executor, title, prims, count) for (executor, title, *prims), count in kinds.items()
+        ]
         report.compile_seconds = time.perf_counter() - started
         self.dump(f"{stem}_prepared_ir.py", lambda: format_program(compiled.program, name))
         self.dump(f"{stem}_run.py", lambda: compiled.source)
-        self.dump(f"{stem}_kernels.py", lambda: "\n\n".join(dict.fromkeys(r.source for r in compiled.regions if r.source)))
+        self.dump(
+            f"{stem}_kernels.py",
+            lambda: "\n\n".join(dict.fromkeys(r.source for r in compiled.regions if r.source)),
+        )
         self.dump(f"{stem}_unfused.txt", lambda: "\n".join(dict.fromkeys(compiled.fusion_refusals)))
         self._update(subgraph, str(report))
         return compiled

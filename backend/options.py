@@ -90,7 +90,9 @@ def read_options(given: Mapping[str, Any] | None = None, mode: str | None = None
     if mode is not None and mode not in _MODES:
         raise OptionError(_unknown("mode", mode, _MODES))
     parsers = {switch.name: switch.metadata["parse"] for switch in fields(Options)}
-    settings = {name: (variable, os.environ.get(variable)) for name in parsers for variable in [PREFIX + name.upper()]}
+    settings = {
+        name: (variable, os.environ.get(variable)) for name in parsers for variable in [PREFIX + name.upper()]
+    }
     for key, value in (given or {}).items():
         name = str(key).lower().removeprefix(PREFIX.lower())
         if name not in parsers:

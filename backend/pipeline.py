@@ -59,23 +59,31 @@ def compile_graph(
 
 def _compile(split: Split, compilation: Compilation) -> Callable[..., Any]:
     reports = compilation.report.subgraphs = [
-        SubgraphReport(index, "supported" if part.lowered else "fallback", len(part.nodes), list(part.fallbacks))
+        SubgraphReport(
+            index, "supported" if part.lowered else "fallback", len(part.nodes), list(part.fallbacks)
+        )
         for index, part in enumerate(split.subgraphs)
     ]
     compilation.refuse_fallbacks()
     return split.stitch([_runner(split, *pair, compilation) for pair in zip(split.subgraphs, reports)])
 
 
-def _runner(split: Split, subgraph: Subgraph, report: SubgraphReport, compilation: Compilation) -> Callable[..., Any]:
+def _runner(
+    split: Split, subgraph: Subgraph, report: SubgraphReport, compilation: Compilation
+) -> Callable[..., Any]:
     eager = functools.cache(lambda: split.eager_runner(subgraph))
-    compilation.dump(f"subgraph{report.index}/nodes.txt", lambda: "\n".join(n.format_node() or "" for n in subgraph.nodes))
+    compilation.dump(
+        f"subgraph{report.index}/nodes.txt", lambda: "\n".join(n.format_node() or "" for n in subgraph.nodes)
+    )
     lowered = subgraph.lowered
     if lowered is None:
         return eager()
     start = origin_of(subgraph.nodes[0])
     try:
         verify(lowered.program)
-        compilation.dump(f"subgraph{report.index}/lowered_ir.py", lambda: format_program(lowered.program, "lowered"))
+        compilation.dump(
+            f"subgraph{report.index}/lowered_ir.py", lambda: format_program(lowered.program, "lowered")
+        )
         return CompiledSubgraph(subgraph, start, eager, compilation, report)
     except (FusionBackendError, torch.OutOfMemoryError):
         raise
@@ -90,5 +98,7 @@ def _as_cause(error: Exception, compilation: Compilation) -> Unsupported:
     if isinstance(error, Unsupported):
         return error
     if not compilation.options.strict:
-        warnings.warn(f"fusionbackend could not compile a graph, which runs in eager: {error!r}", stacklevel=2)
+        warnings.warn(
+            f"fusionbackend could not compile a graph, which runs in eager: {error!r}", stacklevel=2
+        )
     return Unsupported(f"the compiler raised {error!r}", Reason.COMPILER_ERROR)

@@ -47,7 +47,9 @@ class PassReport:
             names: Counter[str] = Counter()
             for region in self.regions:
                 names[region.name] += region.count * (region.executor == executor)
-            listed = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in names.most_common() if count)
+            listed = ", ".join(
+                name if count == 1 else f"{name} x{count}" for name, count in names.most_common() if count
+            )
             text = f"{executor} ({self.launches(executor)}): {listed}"
             parts.append(textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    "))
         parts += [f"  {f.executor} failed on {f.region}: {_one_line(f.error)}" for f in self.failures]

@@ -42,7 +42,9 @@ def publish(target: str | Path | None, news: str) -> None:
         with _lock:
             graphs = [report for report, destination in _reports if destination == target]
             if target.suffix.lower() == ".json":
-                text = json.dumps({"version": JSON_VERSION, "graphs": [g.to_dict() for g in graphs]}, indent=2)
+                text = json.dumps(
+                    {"version": JSON_VERSION, "graphs": [g.to_dict() for g in graphs]}, indent=2
+                )
             else:
                 text = "\n\n".join(map(str, graphs))
             write_file(target, text + "\n")

@@ -5,7 +5,9 @@ from fusionbackend.executors.planner import CompiledPass, ExecutorFailure, compi
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.triton import TritonExecutor
 
-EXECUTORS: dict[str, type[Executor]] = {executor.name: executor for executor in (TritonExecutor, TorchExecutor)}
+EXECUTORS: dict[str, type[Executor]] = {
+    executor.name: executor for executor in (TritonExecutor, TorchExecutor)
+}
 
 __all__ = [
     "EXECUTORS",

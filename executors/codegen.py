@@ -11,8 +11,8 @@ from fusionbackend.executors.interface import Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Kind, Value
-from fusionbackend.lowering.printer import format_origin
 from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.printer import format_origin
 from fusionbackend.lowering.sizes import Expr
 
 # Takes the inputs and then the symbols in a list, which it empties so that it can free them.
@@ -79,7 +79,9 @@ class FunctionWriter:
 
     def operand(self, value: Value) -> str:
         """Source for a tensor that is a buffer or a view of one."""
-        return self.name(value) if value in self.placement.buffers else self.view(*self.placement.views[value])
+        return (
+            self.name(value) if value in self.placement.buffers else self.view(*self.placement.views[value])
+        )
 
     def allocate(self, buffer: Value) -> str:
         layout = f"{self.literal(buffer.shape)}, {self.literal(self.placement.buffers[buffer])}"

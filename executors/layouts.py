@@ -50,14 +50,19 @@ def suits(node: Node, position: int, layout: Strided) -> bool:
 def library_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
     """The strides that a library gives its results, where they follow from its operands'."""
     if node.prim in _ATTENTION:
-        if node.params["kernel"] == "efficient" or (node.params["kernel"], node.prim) == ("cpu", _ATTENTION[1]):
+        if node.params["kernel"] == "efficient" or (node.params["kernel"], node.prim) == (
+            "cpu",
+            _ATTENTION[1],
+        ):
             orders: list[Sequence[int]] = [(0, 2, 1, 3)] * 3
         else:
             first = 0 if node.prim is P.attention else 5
             models = zip(node.inputs[first : first + 3], operands[first:])
             orders = [memory_order(value.shape, strides) for value, strides in models if strides]
         orders = [*orders[: 1 if node.prim is P.attention else 3], range(4), range(4), range(4)]
-        return [() if x.type.opaque else dense_strides(x.shape, order) for x, order in zip(node.outputs, orders)]
+        return [
+            () if x.type.opaque else dense_strides(x.shape, order) for x, order in zip(node.outputs, orders)
+        ]
     if node.prim in (P.convolution, P.convolution_backward):
         rank = node.output.rank
         channels_last = (0, *range(2, rank), 1)

@@ -207,11 +207,15 @@ class Placement:
         slow = node.prim in _SLOW_OPS or repeats > 1
         reach = hint(node.output.numel) * repeats
         for position, operand in enumerate(node.inputs):
-            part = known.get(operand) or _Expression(frozenset([id(operand)]), {operand: operand.likely_bytes}, False)
+            part = known.get(operand) or _Expression(
+                frozenset([id(operand)]), {operand: operand.likely_bytes}, False
+            )
             if node.prim.kind is Kind.POINTWISE:
                 work |= part.work
             else:
-                work.update(hash((token, id(node), position, i)) for token in part.work for i in range(repeats))
+                work.update(
+                    hash((token, id(node), position, i)) for token in part.work for i in range(repeats)
+                )
             for source, size in part.sources.items():
                 sources[source] = max(sources.get(source, 0), min(size, reach * source.dtype.itemsize))
             slow |= part.slow
@@ -237,7 +241,13 @@ class Placement:
             held = self.buffers.get(base)
             layout = None if held is None else layouts.viewed(Strided(base.shape, held), views)
             whole = layout is not None and base.numel == value.numel and layout.offset == 0
-            if layout and whole and value in outputs and base not in taken and same_layout(value.shape, layout.strides, strides):
+            if (
+                layout
+                and whole
+                and value in outputs
+                and base not in taken
+                and same_layout(value.shape, layout.strides, strides)
+            ):
                 taken.add(base)
                 self.views[value] = (base, Strided(value.shape, strides))
             else:

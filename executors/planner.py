@@ -52,13 +52,17 @@ def compile_pass(
     refused: set[tuple[Executor, Node]] = set()
     while True:
         owners = {node: _owner(node, executors, refused) for node in program.nodes}
-        placement = Placement(program, input_strides, {node: e.fuses for node, e in owners.items()}.__getitem__)
+        placement = Placement(
+            program, input_strides, {node: e.fuses for node, e in owners.items()}.__getitem__
+        )
         regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
         regions, needed = _live_regions(regions, placement)
         failures = [
             ExecutorFailure(region, error)
             for executor in executors
-            for region, error in executor.compile([r for r in regions if r.executor is executor], needed).items()
+            for region, error in executor.compile(
+                [r for r in regions if r.executor is executor], needed
+            ).items()
         ]
         if not failures:
             break

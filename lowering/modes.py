@@ -21,7 +21,9 @@ class Mode:
 
     @staticmethod
     def current() -> Mode:
-        autocast = tuple((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES)
+        autocast = tuple(
+            (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES
+        )
         return Mode(torch.is_grad_enabled(), autocast, torch_internals.attention_choices())
 
     def switch_from(self, previous: Mode) -> None:

@@ -35,7 +35,9 @@ class Passes:
         active = active_values(source.nodes, self._sources)
         hidden = {write.result for write in lowered.write_backs if not write.with_grad}
         self.differentiable = [
-            position for position, value in enumerate(source.outputs) if value in active and position not in hidden
+            position
+            for position, value in enumerate(source.outputs)
+            if value in active and position not in hidden
         ]
 
         builder = Builder(values_only=True)
@@ -49,7 +51,9 @@ class Passes:
         if self.differentiable:
             seeded = [source.outputs[position] for position in self.differentiable]
             needed = list(differentiate(source, self._sources, seeded, self._simplified).residuals.values())
-            stored = stored_values(builder.finish(outputs, source.symbols), [m.strides for m in lowered.inputs])
+            stored = stored_values(
+                builder.finish(outputs, source.symbols), [m.strides for m in lowered.inputs]
+            )
             written = {write.input for write in lowered.write_backs}
             volatile = {builder.inputs[position] for position in (*volatile_inputs, *written)}
             self._saved = choose_saved(live_nodes(builder.nodes, results + needed), needed, stored, volatile)
@@ -57,7 +61,9 @@ class Passes:
             outputs += [_own_buffer(value) if value in volatile else value for value in self._saved]
         self.forward = _with_copies_hoisted(builder.finish(outputs, source.symbols))
 
-    def backward(self, seeded: Sequence[int], private: Collection[int] = ()) -> tuple[Program, list[int | None]]:
+    def backward(
+        self, seeded: Sequence[int], private: Collection[int] = ()
+    ) -> tuple[Program, list[int | None]]:
         """The pass for cotangents of the `seeded` results, and where its outputs hold each input's gradient.
 
         It takes the saved values and then the cotangents. Inputs whose gradients are equal share one

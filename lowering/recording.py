@@ -141,7 +141,9 @@ class _CallLog(torch_internals.TorchDispatchMode):
 
     def finish(self, result: Any) -> Recording:
         recording, argument_count = self.recording, self.argument_count
-        recording.custom_backward = _custom_backward(leaves(result, torch.Tensor) + self.tensors[:argument_count])
+        recording.custom_backward = _custom_backward(
+            leaves(result, torch.Tensor) + self.tensors[:argument_count]
+        )
         recording.result = map_leaves(result, self.describe)
         returned = leaves(recording.result, Slot)
         if len(returned) != len(leaves(result, torch.Tensor)):
@@ -150,7 +152,9 @@ class _CallLog(torch_internals.TorchDispatchMode):
         for slot in [*map(Slot, range(argument_count)), *returned]:
             tensor = self.tensors[slot.index]
             recording.final_metas[slot] = meta_of(tensor, self.scalars)
-            recording.homes[slot] = first_in_storage.setdefault(torch_internals.storage_identity(tensor), slot)
+            recording.homes[slot] = first_in_storage.setdefault(
+                torch_internals.storage_identity(tensor), slot
+            )
         homes = (first_in_storage.get(torch_internals.storage_identity(tensor)) for tensor in self.written)
         recording.written = {home for home in homes if home and home.index < argument_count}
         return recording

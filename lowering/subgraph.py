@@ -90,12 +90,16 @@ def lower_subgraph(
     tracer = Tracer()
     traced: dict[Hashable, Any] = {name: tracer.input(meta) for name, meta in inputs.items()}
     input_storages = {tensor.alias.storage: position for position, tensor in enumerate(traced.values())}
-    metas = list(inputs.values()) + [TensorMeta(tracer.host_float(name).type, (), False) for name in host_floats]
+    metas = list(inputs.values()) + [
+        TensorMeta(tracer.host_float(name).type, (), False) for name in host_floats
+    ]
     for step in steps:
         tracer.builder.origin = step.origin
         arguments = [traced[name] for name in step.arguments]
         try:
-            traced[step.name] = tracer.run(step.recording, arguments) if step.recording else arguments[0][step.index]
+            traced[step.name] = (
+                tracer.run(step.recording, arguments) if step.recording else arguments[0][step.index]
+            )
         except Unsupported as cause:
             raise StepFailed(step, cause) from None
 

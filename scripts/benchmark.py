@@ -51,7 +51,9 @@ class Contender:
         if "failure" in self.row:
             return None
         try:
-            ok, result = self._connection.recv() if self._connection.poll(seconds) else (False, "ran out of time")
+            ok, result = (
+                self._connection.recv() if self._connection.poll(seconds) else (False, "ran out of time")
+            )
         except (EOFError, OSError):
             ok, result = False, "the process died"
         if not ok:
@@ -79,14 +81,19 @@ def format_row(row: dict[str, Any]) -> str:
     if "failure" in row:
         return f"{start}FAILED: {row['failure']}"
     values = [(row | row.get("gpu_ms_by_kind", {})).get(key) for key in COLUMNS]
-    cells = ["-" if v is None else str(v) if isinstance(v, int) else f"{v:.3f}" if v < 10 else f"{v:.1f}" for v in values]
+    cells = [
+        "-" if v is None else str(v) if isinstance(v, int) else f"{v:.3f}" if v < 10 else f"{v:.1f}"
+        for v in values
+    ]
     return start + "".join(f"{cell:>10}" for cell in cells)
 
 
 def measure(workloads: list[str], arguments: argparse.Namespace) -> list[dict[str, Any]]:
     groups: list[list[Contender]] = []
     for workload in workloads:
-        skipped = {name: backends.why_not(name, (WORKLOADS | VARIANTS)[workload]) for name in arguments.backends}
+        skipped = {
+            name: backends.why_not(name, (WORKLOADS | VARIANTS)[workload]) for name in arguments.backends
+        }
         groups.append([Contender(workload, name, arguments.tiny) for name, why in skipped.items() if not why])
     everyone = [contender for group in groups for contender in group]
     try:
@@ -147,9 +154,13 @@ def main() -> int:
     )
     parser.add_argument("--rounds", type=_positive, default=3)
     parser.add_argument("--steps", type=_positive, default=8, help="steps in a round")
-    parser.add_argument("--together", type=_positive, default=1, help="workloads that compile at the same time")
+    parser.add_argument(
+        "--together", type=_positive, default=1, help="workloads that compile at the same time"
+    )
     parser.add_argument("--deadline", type=_positive, default=300, help="seconds allowed for compiling")
-    parser.add_argument("--tiny", action="store_true", help="shrink the work, to try the script without a GPU")
+    parser.add_argument(
+        "--tiny", action="store_true", help="shrink the work, to try the script without a GPU"
+    )
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
     arguments = parser.parse_args()
     if not worker.ON_GPU and not arguments.tiny:
@@ -159,7 +170,9 @@ def main() -> int:
     for name in arguments.backends:
         if backends.why_not(name, WORKLOADS["qwen2-1.5b"]):
             print(f"{name} is not installed")
-    print(f"{'workload':<21}{'backend':<22}" + "".join(f"{title:>10}" for title in COLUMNS.values()), flush=True)
+    print(
+        f"{'workload':<21}{'backend':<22}" + "".join(f"{title:>10}" for title in COLUMNS.values()), flush=True
+    )
     rows: list[dict[str, Any]] = []
     for start in range(0, len(arguments.workloads), arguments.together):
         rows += measure(arguments.workloads[start : start + arguments.together], arguments)

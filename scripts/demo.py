@@ -34,7 +34,9 @@ def text_batches(steps: int, batch: int, length: int, device: str) -> torch.Tens
     return text[starts + torch.arange(length)].to(device)
 
 
-def train(model: torch.nn.Module, forward: Callable[..., Any], batches: torch.Tensor) -> list[tuple[float, float]]:
+def train(
+    model: torch.nn.Module, forward: Callable[..., Any], batches: torch.Tensor
+) -> list[tuple[float, float]]:
     """The loss and the seconds of each AdamW step."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
     history = []

@@ -136,7 +136,11 @@ class Analysis:
         items = example if isinstance(example, tuple) else (example,)
         symbolic = [item for item in items if isinstance(item, SYMBOLIC)]
         numeric = all(isinstance(item, (int, *SYMBOLIC)) for item in items)
-        return numeric and bool(symbolic or isinstance(example, torch.Size)) and all(map(self._table.is_known, symbolic))
+        return (
+            numeric
+            and bool(symbolic or isinstance(example, torch.Size))
+            and all(map(self._table.is_known, symbolic))
+        )
 
     def _is_redundant(self, node: fx.Node) -> bool:
         if node.target in torch_internals.ASSERTIONS:  # Dynamo's guards already cover known conditions.
@@ -151,7 +155,9 @@ class Analysis:
 
     def _is_item_of_tuple(self, node: fx.Node) -> bool:
         source, index = node.args
-        return source in self.facts and isinstance(self._values[source], tuple | list) and isinstance(index, int)  # type: ignore[index]
+        return (
+            source in self.facts and isinstance(self._values[source], tuple | list) and isinstance(index, int)
+        )  # type: ignore[index]
 
     def _visit_item(self, node: fx.Node) -> None:
         (source,), index = node.all_input_nodes, node.args[1]
@@ -176,7 +182,9 @@ class Analysis:
         verdict = self._verdict(recording, [facts.argument_metas[argument] for argument in arguments])
         if verdict:
             facts.fallback = Fallback.of(verdict, facts.step.origin)
-            facts.has_effect = any(torch.Tag.nondeterministic_seeded in call.op.tags for call in recording.calls)
+            facts.has_effect = any(
+                torch.Tag.nondeterministic_seeded in call.op.tags for call in recording.calls
+            )
 
     def _refuse_early(self, node: fx.Node, used: list[fx.Node]) -> None:
         """Refuse the nodes that must not even be run on fake tensors."""
@@ -206,7 +214,9 @@ class Analysis:
             if argument not in self.scalars and not isinstance(self._values.get(argument), _Tensor):
                 from_data = isinstance(example_of(argument), (int, float, *SYMBOLIC))
                 reason = Reason.DATA_DEPENDENT if from_data else Reason.UNSUPPORTED_ARGUMENT
-                raise Unsupported(f"uses {argument.name}, which is no tensor and not known in advance", reason)
+                raise Unsupported(
+                    f"uses {argument.name}, which is no tensor and not known in advance", reason
+                )
 
     def _meta(self, tensor: _Tensor) -> TensorMeta:
         if isinstance(tensor.meta, Unsupported):
@@ -231,7 +241,9 @@ class Analysis:
         for type, example in zip(ours, theirs):
             count = self._table.convert(example.numel())
             if type.dtype != example.dtype or hint(product(type.shape)) != hint(count):
-                raise Unsupported("its recording disagrees with Dynamo about the result", Reason.UNSUPPORTED_OP)
+                raise Unsupported(
+                    "its recording disagrees with Dynamo about the result", Reason.UNSUPPORTED_OP
+                )
         if not recording.calls and _is_in_place(node):
             raise Unsupported("changes a tensor without any op", Reason.GLOBAL_STATE)
         if isinstance(recording.result, tuple | list) and not all(map(_takes_an_item, node.users)):
@@ -246,12 +258,16 @@ class Analysis:
             except Unsupported as cause:
                 self._verdicts[recording] = cause
             except Exception as error:
-                self._verdicts[recording] = Unsupported(f"its lowering failed: {error!r}", Reason.COMPILER_ERROR)
+                self._verdicts[recording] = Unsupported(
+                    f"its lowering failed: {error!r}", Reason.COMPILER_ERROR
+                )
         return self._verdicts[recording]
 
     def _adopt(self, node: fx.Node, facts: NodeFacts, recording: Recording, arguments: list[fx.Node]) -> None:
         """Take over the results of a recording, and its effects on the arguments."""
-        tensors: dict[Slot, _Tensor] = {Slot(i): self._values[argument] for i, argument in enumerate(arguments)}
+        tensors: dict[Slot, _Tensor] = {
+            Slot(i): self._values[argument] for i, argument in enumerate(arguments)
+        }
         for slot, meta in recording.final_metas.items():
             if slot.index >= len(arguments):
                 home = tensors.get(recording.homes[slot])

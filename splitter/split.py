@@ -58,7 +58,9 @@ class Split:
         names = {name for node in used if node in analysis.scalars for name in symbols_in(example_of(node))}
 
         def is_needed_outside(node: fx.Node) -> bool:
-            return any(user not in inside and (user in analysis.facts or user.op == "output") for user in node.users)
+            return any(
+                user not in inside and (user in analysis.facts or user.op == "output") for user in node.users
+            )
 
         return Subgraph(
             nodes,
@@ -79,7 +81,9 @@ class Split:
                     first_seen.update(fact.argument_metas)
                 inputs = {node: first_seen[node] for node in subgraph.inputs}
                 steps = [fact.step for fact in facts]
-                subgraph.lowered = lower_subgraph(inputs, subgraph.floats, self.symbols, steps, subgraph.outputs)
+                subgraph.lowered = lower_subgraph(
+                    inputs, subgraph.floats, self.symbols, steps, subgraph.outputs
+                )
                 subgraph.volatile_inputs, subgraph.volatile_outputs = (
                     [i for i, node in enumerate(nodes) if analysis.memory_of(node) in written_later]
                     for nodes in (subgraph.inputs, subgraph.outputs)
@@ -139,7 +143,9 @@ class Split:
         }
         for subgraph, runner in zip(self.subgraphs, runners, strict=True):
             inputs = [*subgraph.inputs, *(sources.floats[name] for name in subgraph.floats)]
-            call = graph.call_function(_as_function(runner), (*(copies[n] for n in inputs), *symbols.values()))
+            call = graph.call_function(
+                _as_function(runner), (*(copies[n] for n in inputs), *symbols.values())
+            )
             for position, node in enumerate(subgraph.outputs):
                 copies[node] = graph.call_function(operator.getitem, (call, position))
         if analysis.exit_mode != analysis.entry_mode:

@@ -35,7 +35,11 @@ class SymbolSources:
             if isinstance(example, torch.SymInt) and (name := _plain_symbol(example)):
                 self.integers.setdefault(name, (node, None, ()))
         for node, example in inputs.items():
-            if isinstance(example, torch.Tensor) and example.layout is torch.strided and not example.is_nested:
+            if (
+                isinstance(example, torch.Tensor)
+                and example.layout is torch.strided
+                and not example.is_nested
+            ):
                 self._add_tensor(node, example)
 
     def _add_tensor(self, node: fx.Node, example: torch.Tensor) -> None:
@@ -45,7 +49,12 @@ class SymbolSources:
                     self.integers.setdefault(name, (node, method, (dim,)))
         if name := _plain_symbol(example.storage_offset()):
             self.integers.setdefault(name, (node, "storage_offset", ()))
-        if example.dtype is torch.float64 and example.is_cpu and not example.dim() and not example.requires_grad:
+        if (
+            example.dtype is torch.float64
+            and example.is_cpu
+            and not example.dim()
+            and not example.requires_grad
+        ):
             for user in node.users:
                 name = _plain_symbol(user.meta.get("example_value")) if user.target == "item" else None
                 # Data-dependent symbols, whose tensors the graph might write to, start with "zu".

@@ -15,7 +15,9 @@ class Target:
 
     def compile(self, function, *, strict=True, dynamic=False, fullgraph=True, **options):
         options = {"strict": strict, "executors": self.executors, **options}
-        return torch.compile(function, backend="fusionbackend", fullgraph=fullgraph, dynamic=dynamic, options=options)
+        return torch.compile(
+            function, backend="fusionbackend", fullgraph=fullgraph, dynamic=dynamic, options=options
+        )
 
     def randn(self, *shape, dtype=torch.float32, grad=True):
         return torch.randn(shape).to(self.device, dtype).requires_grad_(grad)
@@ -37,7 +39,11 @@ class Target:
     def check_accuracy(self, function, *args, **settings):
         """In low precision, the error against float64 must be at most twice eager's."""
         wide = [a.detach().double().requires_grad_(a.requires_grad) if _is_float(a) else a for a in args]
-        runs = observe(self.compile(function, **settings), args), observe(function, args), observe(function, wide)
+        runs = (
+            observe(self.compile(function, **settings), args),
+            observe(function, args),
+            observe(function, wide),
+        )
         assert runs[0]["facts"] == runs[1]["facts"]
         assert_as_accurate(*([x for x in run["outputs"] + run["gradients"] if x is not None] for run in runs))
 
@@ -62,7 +68,10 @@ def cotangent_for(output):
 def _duplicate(args):
     """Fresh leaves with the same strides, offsets and sharing of memory."""
     copies = copy.deepcopy([arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args])
-    return [new.requires_grad_() if getattr(old, "requires_grad", False) else new for old, new in zip(args, copies)]
+    return [
+        new.requires_grad_() if getattr(old, "requires_grad", False) else new
+        for old, new in zip(args, copies)
+    ]
 
 
 def observe(function, args):
@@ -95,4 +104,6 @@ def only_graph():
 
 def kernel_counts():
     """Triton launches in each pass of the one graph that has been compiled."""
-    return [compiled.launches("triton") for subgraph in only_graph().subgraphs for compiled in subgraph.passes]
+    return [
+        compiled.launches("triton") for subgraph in only_graph().subgraphs for compiled in subgraph.passes
+    ]

@@ -13,7 +13,11 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"backend": "", "splitter": "splitter", "lowering": "lowering", "executors": "executors"}
-MAY_IMPORT = {"lowering": {"lowering"}, "splitter": {"splitter", "lowering"}, "executors": {"executors", "lowering"}}
+MAY_IMPORT = {
+    "lowering": {"lowering"},
+    "splitter": {"splitter", "lowering"},
+    "executors": {"executors", "lowering"},
+}
 TRAIN = """
 import sys, torch
 assert "fusionbackend" not in sys.modules
@@ -51,7 +55,9 @@ def test_import_rules(folder):
 
 
 def call(*command, **options):
-    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    environment = {
+        key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "TRITON_INTERPRET")
+    }
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -96,6 +102,10 @@ def test_a_wheel_holds_every_source_file_and_trains(checkout, tmp_path):
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
 def test_a_git_url_installs_and_trains(checkout, tmp_path):
-    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "test"]):
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "test"],
+    ):
         call("git", *command, cwd=checkout)
     install_and_train(f"git+{checkout.as_uri()}", tmp_path)

@@ -12,7 +12,9 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 def run(script, *arguments):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True, env=environment)
+    done = subprocess.run(
+        [sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True, env=environment
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

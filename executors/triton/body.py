@@ -163,7 +163,9 @@ class Body:
             source = node.inputs[0]
             return self.value_at(source, prim.source_coordinates(source.shape, at, **params), guards)
         if prim.kind is Kind.POINTWISE:
-            return terms.pointwise(prim.name, [self.value_at(x, at, guards) for x in node.inputs], value.dtype)
+            return terms.pointwise(
+                prim.name, [self.value_at(x, at, guards) for x in node.inputs], value.dtype
+            )
         if prim.kind is Kind.REDUCTION:
             return self._unrolled(node, at, guards)[node.outputs.index(value)]
         return getattr(self, f"_{prim.name}")(node, at, guards, **params)

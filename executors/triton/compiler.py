@@ -52,7 +52,9 @@ def compile_kernel(
     from triton.compiler import ASTSource
 
     wide, *divisible = traits
-    signature = {name: ("i64" if wide else "i32") if type == "index" else type for name, type in code.parameters}
+    signature = {
+        name: ("i64" if wide else "i32") if type == "index" else type for name, type in code.parameters
+    }
     multiples = {name for name, divides in zip(code.alignment_sizes, divisible, strict=True) if divides}
     hints = {
         (position,): [["tt.divisibility", 16]]

@@ -34,7 +34,9 @@ def softmax_step(peak: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def softmax_finish(peaks: tl.tensor, totals: tl.tensor, keep_dims: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def softmax_finish(
+    peaks: tl.tensor, totals: tl.tensor, keep_dims: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     peak = tl.max(peaks, -1, keep_dims=keep_dims)
     return peak, tl.sum(totals * tl.exp(peaks - peak), -1, keep_dims=keep_dims)
 

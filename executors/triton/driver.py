@@ -78,12 +78,26 @@ class LoadedKernel:
         self._shared_bytes = shared_bytes
         self._launch = library.cuLaunchKernel
         # Triton appends pointers to scratch memory, which these kernels never use: they get zeros.
-        self._pack = struct.Struct("<" + "".join("d" if t == "fp64" else "q" for t in types) + "32x").pack_into
+        self._pack = struct.Struct(
+            "<" + "".join("d" if t == "fp64" else "q" for t in types) + "32x"
+        ).pack_into
 
     def launch(self, stream: int, programs: int, arguments: Sequence[float]) -> None:
         slots, table = _arguments.slots_and_table
         self._pack(slots, 0, *arguments)
-        launch = (self._function, programs, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, table, None)
+        launch = (
+            self._function,
+            programs,
+            1,
+            1,
+            self._threads,
+            1,
+            1,
+            self._shared_bytes,
+            stream,
+            table,
+            None,
+        )
         status = self._launch(*launch)
         if status == _INVALID_CONTEXT:  # A new thread has none until torch makes a CUDA call on it.
             _check(_library().cuCtxSetCurrent(self._context))

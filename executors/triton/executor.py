@@ -94,7 +94,9 @@ class TritonExecutor(Executor):
                     failures[kernel] = error
                     continue
                 if kernel.launcher not in builds:
-                    builds[kernel.launcher] = pool.submit(kernel.launcher.prepare, kernel.generated.likely_traits())
+                    builds[kernel.launcher] = pool.submit(
+                        kernel.launcher.prepare, kernel.generated.likely_traits()
+                    )
         for kernel in kernels:
             problem = None if kernel in failures else builds[kernel.launcher].exception()
             if isinstance(problem, torch.OutOfMemoryError):

@@ -61,7 +61,9 @@ class Kernel(Region):
     def name(self) -> str:  # type: ignore[override]
         """Named after the user's ops. Only letters, digits and underscores get into the source."""
         computed = [node for node in self.nodes if node.prim.kind not in (Kind.VIEW, Kind.SOURCE)]
-        ops = {re.sub(r"[^A-Za-z0-9]+", "_", node.origin.op).strip("_")[:24] for node in computed or self.roots}
+        ops = {
+            re.sub(r"[^A-Za-z0-9]+", "_", node.origin.op).strip("_")[:24] for node in computed or self.roots
+        }
         return "_".join(["fused", *sorted(ops - {"", "to", "float"})[:5]])
 
     @property
@@ -146,7 +148,10 @@ def _misfit(members: Sequence[Root], domain: Domain) -> str | None:
     strips = [member.node.params["strips"] for member in members if member.node.prim is P.strip_sums]
     reduces_rows = any(member.domain and member.node.prim is not P.strip_sums for member in members)
     counts = [domain.rows * domain.columns, *([domain.rows] if reduces_rows else [])]
-    if any(m.domain != domain if m.domain else m.count not in counts for m in members) or len(set(strips)) > 1:
+    if (
+        any(m.domain != domain if m.domain else m.count not in counts for m in members)
+        or len(set(strips)) > 1
+    ):
         return "their shapes differ"
     if strips and reduces_rows and not tuning.can_hold_row(domain.columns, len(strips)):
         return "the row and its column sums do not fit in registers"

@@ -17,7 +17,9 @@ Traits = tuple[bool, ...]
 class Launcher:
     """Launches on the CPU, in Triton's interpreter."""
 
-    def __init__(self, code: KernelCode, name: str, traits: Traits, device: torch.device, cache: Path) -> None:
+    def __init__(
+        self, code: KernelCode, name: str, traits: Traits, device: torch.device, cache: Path
+    ) -> None:
         self._code = code
         self._function = compiler.define(code, name)
         # The traits of a kernel whose sizes are all constants.
@@ -52,7 +54,12 @@ class GpuLauncher(Launcher):
         compiled = compiler.compile_kernel(self._function, self._code, 10 * major + minor, traits, unaligned)
         types = [type for _, type in self._code.parameters]
         self._variants[traits, unaligned] = LoadedKernel(
-            compiled.kernel, compiled.name, self._device.index, self._code.warps, compiled.metadata.shared, types
+            compiled.kernel,
+            compiled.name,
+            self._device.index,
+            self._code.warps,
+            compiled.metadata.shared,
+            types,
         )
 
     def __call__(

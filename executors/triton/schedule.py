@@ -14,6 +14,8 @@ _LONGEST_HELD_ROW = 16384
 _MOST_PARTIAL_SUMS = 16384
 # Elements in an elementwise tile: with four warps, 16 bytes of bfloat16 for each thread.
 _TILE = 1024
+# How many rows of a strip are being loaded at once.
+STRIP_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,6 @@ class Schedule:
     warps: int
     looped: bool = False
     strips: int = 0
-    # How many iterations' loads are in flight at once.
-    stages: int = 1
 
     @property
     def column_tiles(self) -> Size:
@@ -54,7 +54,7 @@ def can_hold_row(columns: Size, partial_sums: int = 0) -> bool:
 
 def strip_count(rows: int, columns: int, processors: int) -> int:
     """More strips keep more loads in flight, and make more partial sums to write and read."""
-    per_processor = 4 if columns <= 2048 else 2 if columns <= 4096 else 1
+    per_processor = 4 if columns <= 2048 else 2 if columns <= 3072 else 1
     wanted = processors * per_processor * 8192 // max(columns, 8192)
     return _clamp(rows // 4, 2, max(wanted, 2))
 
@@ -69,7 +69,7 @@ def split_count(rows: int, columns: int, processors: int) -> int:
 def _column_block(columns: int, most: int) -> int:
     """The widest block that wastes few lanes on the last tile of a row."""
     block = min(_power_of_two(columns), most)
-    while block > 16 and -columns % block > columns // 12:
+    while block > 16 and -columns % block > columns // 8:
         block //= 2
     return block
 
@@ -120,8 +120,8 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
         if transposed > 0.05 and not strips:
             width = _column_block(columns, 64)
             return Schedule(domain, min(4096 // width, most_rows), width, warps=8)
-        tile = 2 * _TILE if strips else _clamp(_power_of_two(rows * columns // processors), 128, _TILE)
-        width = _column_block(columns, min(tile, _TILE))
+        tile = _clamp(_power_of_two(rows * columns // processors), 128, _TILE)
+        width = _column_block(columns, tile)
         height = min(tile // width, most_rows)
         return Schedule(domain, height, width, _clamp(height * width // 128, 1, 4), strips=strips)
 
@@ -133,7 +133,7 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
         return Schedule(domain, height, block, _clamp(height * block // 512, 1, 8), looped)
 
     looped = not can_hold_row(domain.columns)
-    width = _clamp(width, 64, 4096) if looped else width
+    width = _clamp(width, 64, 2048) if looped else width
     height = 1 if width > 512 else _clamp(_power_of_two(rows // (4 * processors)), 1, _TILE // width)
-    warps = _clamp(height * width // (256 if width <= 1024 else 512), 1, 16)
-    return Schedule(domain, min(height, most_rows), width, warps, looped, strips, stages=2 if strips else 1)
+    warps = _clamp(height * width // (256 if looped or width <= 1024 else 512), 1, 8 if width <= 8192 else 16)
+    return Schedule(domain, min(height, most_rows), width, warps, looped, strips)

@@ -11,7 +11,7 @@ import torch
 
 from fusionbackend.executors.triton.body import Body, Store
 from fusionbackend.executors.triton.formulas import TYPE_NAMES, formula
-from fusionbackend.executors.triton.schedule import Schedule
+from fusionbackend.executors.triton.schedule import STRIP_STAGES, Schedule
 from fusionbackend.executors.triton.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
 from fusionbackend.lowering.arithmetic import exact_quotient, nonnegative
 from fusionbackend.lowering.dtypes import LOW_PRECISION, highest, lowest
@@ -126,7 +126,9 @@ class _Printer:
             if schedule.domain.rows == 1:
                 row_tile, column_start = "0", f"program * {schedule.column_block}"
             else:
-                self._line(f"tiles = tl.cdiv({self._index(schedule.domain.columns)}, {schedule.column_block})")
+                self._line(
+                    f"tiles = tl.cdiv({self._index(schedule.domain.columns)}, {schedule.column_block})"
+                )
                 row_tile, column_start = "program // tiles", f"program % tiles * {schedule.column_block}"
         if schedule.strips:
             self._print_strip(row_tile, column_start)
@@ -142,11 +144,16 @@ class _Printer:
         schedule, stores = self.schedule, self.body.stores
         self._line(f"strip = {strip}")
         self._start_columns(column_start)
-        sums = {store: self._fresh(self._tile(_constant(0, store.value.dtype))) for store in stores if store.mode == "strip"}
+        sums = {
+            store: self._fresh(self._tile(_constant(0, store.value.dtype)))
+            for store in stores
+            if store.mode == "strip"
+        }
         self._define(term for term in self._undefined(stores) if not term.on_rows)
         bounds = f"strip * {schedule.row_block}, {self._index(schedule.domain.rows)}"
-        stages = f", num_stages={schedule.stages}" if schedule.stages > 1 else ""
-        with self._loop(f"tl.range({bounds}, {schedule.strips * schedule.row_block}{stages})"):
+        with self._loop(
+            f"tl.range({bounds}, {schedule.strips * schedule.row_block}, num_stages={STRIP_STAGES})"
+        ):
             self._start_rows("start")
             self._store_all([store for store in stores if store not in sums], also=list(sums))
             for store, name in sums.items():
@@ -265,7 +272,9 @@ class _Printer:
             if store.mode == "atomic_add":
                 everything = Term("tile", (), torch.bool, None, 0, self.schedule.domain.rows != 1, True, 0)
                 address += self._widening(spans, everything)
-                self._line(f'tl.atomic_add({address}, {value}{self._mask_argument(everything)}, sem="relaxed")')
+                self._line(
+                    f'tl.atomic_add({address}, {value}{self._mask_argument(everything)}, sem="relaxed")'
+                )
             else:
                 self._line(f"tl.store({address}, {value}{mask})")
 
@@ -332,7 +341,11 @@ class _Printer:
             case "constant":
                 return _constant(term.data, term.dtype)
             case "index":
-                return f"{self._grouped(term.data)}.to(tl.int64)" if term.data.is_index else self._size_value(term.data)
+                return (
+                    f"{self._grouped(term.data)}.to(tl.int64)"
+                    if term.data.is_index
+                    else self._size_value(term.data)
+                )
             case "below" | "at_least":
                 index, bound = term.data
                 return f"{self._tensor(index)} {'<' if term.op == 'below' else '>='} {self._index(bound)}"
@@ -377,10 +390,16 @@ def write_kernel(name: str, body: Body, schedule: Schedule) -> KernelSource:
     parameters = [(name, f"*{_parameter_type(buffer.dtype)}") for buffer, name in printer.pointers.items()]
     parameters += [(name, "index") for name in (*printer.sizes.values(), *printer.streams.values())]
     parameters += [
-        (name, "fp64" if value.dtype.is_floating_point else "i64") for value, name in printer.host_scalars.items()
+        (name, "fp64" if value.dtype.is_floating_point else "i64")
+        for value, name in printer.host_scalars.items()
     ]
     aligned = [atom for atom in printer.aligned_sizes if atom in printer.sizes]
-    code = KernelCode(tuple(parameters), "\n".join(printer.lines), schedule.warps, tuple(map(printer.sizes.__getitem__, aligned)))
+    code = KernelCode(
+        tuple(parameters),
+        "\n".join(printer.lines),
+        schedule.warps,
+        tuple(map(printer.sizes.__getitem__, aligned)),
+    )
     sizes: list[Size] = [of_atom(atom) for atom in printer.sizes]
     return KernelSource(
         name,

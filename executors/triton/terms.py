@@ -50,7 +50,12 @@ class Terms:
         self._symbols: dict[Term, Expr] = {}
 
     def make(
-        self, op: str, args: Iterable[Term], dtype: torch.dtype, data: Any = None, indices: Iterable[Size] = ()
+        self,
+        op: str,
+        args: Iterable[Term],
+        dtype: torch.dtype,
+        data: Any = None,
+        indices: Iterable[Size] = (),
     ) -> Term:
         """`indices` are the index expressions inside `data`."""
         names = {name for index in indices for name in symbols_of(index)}

@@ -18,7 +18,12 @@ def _index(call: Call, index: Value) -> Value:
 
 @lowers(aten.embedding.default)
 def embedding(
-    call: Call, table: Value, ids: Value, padding_idx: Size = -1, by_frequency: bool = False, sparse: bool = False
+    call: Call,
+    table: Value,
+    ids: Value,
+    padding_idx: Size = -1,
+    by_frequency: bool = False,
+    sparse: bool = False,
 ) -> Value:
     if by_frequency or sparse:
         raise Unsupported("has sparse or frequency-scaled gradients")

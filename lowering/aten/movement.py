@@ -49,7 +49,9 @@ def roll(call: Call, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ())
     for shift, dim in zip(shifts, [axis(x, dim) for dim in dims] or [0]):
         size = rolled.shape[dim]
         tail = mod(shift, size)
-        rolled = P.cat(P.narrow(rolled, dim, size - tail, tail), P.narrow(rolled, dim, 0, size - tail), dim=dim)
+        rolled = P.cat(
+            P.narrow(rolled, dim, size - tail, tail), P.narrow(rolled, dim, 0, size - tail), dim=dim
+        )
     return P.reshape(rolled, shape=x.shape)
 
 
@@ -57,7 +59,9 @@ def roll(call: Call, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ())
 def repeat(call: Call, x: Value, repeats: Sequence[Size]) -> Value:
     sizes = (1,) * (len(repeats) - x.rank) + x.shape
     spaced = P.reshape(x, shape=tuple(n for size in sizes for n in (1, size)))
-    return P.reshape(P.broadcast_to(spaced, [n for pair in zip(repeats, sizes) for n in pair]), shape=call.out.shape)
+    return P.reshape(
+        P.broadcast_to(spaced, [n for pair in zip(repeats, sizes) for n in pair]), shape=call.out.shape
+    )
 
 
 def _above_diagonal(x: Value) -> Value:

@@ -50,7 +50,15 @@ def rms_norm(call: Call, x: Value, shape: Any, weight: Value | None, eps: Any) -
 
 @lowers(aten.native_group_norm.default)
 def group_norm(
-    call: Call, x: Value, weight: Any, bias: Any, batch: Size, channels: Size, area: Size, groups: int, eps: Any
+    call: Call,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    batch: Size,
+    channels: Size,
+    area: Size,
+    groups: int,
+    eps: Any,
 ) -> Any:
     x = P.widen(x)
     grouped = P.reshape(x, shape=(x.shape[0], groups, floor_div(x.shape[1], groups), *x.shape[2:]))
@@ -97,5 +105,7 @@ def batch_norm_without_statistics(call: Call, x: Value, weight: Any, bias: Any, 
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default, used_results=1)
-def batch_norm_in_evaluation(call: Call, x: Value, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Value:
+def batch_norm_in_evaluation(
+    call: Call, x: Value, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any
+) -> Value:
     return batch_norm(call, x, weight, bias, mean, var, False, *rest)

@@ -277,7 +277,9 @@ def addcdiv(call: Call, x: Value, a: Value, b: Value, value: Any = 1) -> Value:
 def lerp(call: Call, start: Value, end: Value, weight: Any) -> Value:
     start, end, weight = call.wide(start), call.wide(end), call.wide(weight)
     # Measuring from the nearer end makes both ends exact.
-    return P.where(P.lt(P.abs(weight), 0.5), start + weight * (end - start), end - (end - start) * (1 - weight))
+    return P.where(
+        P.lt(P.abs(weight), 0.5), start + weight * (end - start), end - (end - start) * (1 - weight)
+    )
 
 
 @lowers(aten.nan_to_num.default)

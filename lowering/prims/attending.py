@@ -20,7 +20,9 @@ class Attention(Primitive):
     kind = Kind.LIBRARY
     shareable = False
 
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType, **_: Any) -> list[TensorType]:
+    def infer(
+        self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType, **_: Any
+    ) -> list[TensorType]:
         require(len(q.shape) == len(k.shape) == len(v.shape) == 4, "the operands are not 4-d")
         require(q.dtype == k.dtype == v.dtype, "the operands differ in dtype")
         row_sums = TensorType(q.shape[:3], torch.float32, q.device, opaque=True)
@@ -38,7 +40,9 @@ class Attention(Primitive):
         if bias_gradient and settings["kernel"] != "efficient":
             raise Unsupported(f"the {settings['kernel']} attention kernel has no gradient for its mask")
         operands = [g, *primal.outputs, *primal.inputs]
-        gradients = g.builder.apply(attention_backward, operands, {**settings, "bias_gradient": bias_gradient})
+        gradients = g.builder.apply(
+            attention_backward, operands, {**settings, "bias_gradient": bias_gradient}
+        )
         return [*gradients, None][: len(primal.inputs)]
 
 

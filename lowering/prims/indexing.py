@@ -48,7 +48,9 @@ def _sum_into_few_rows(updates: Value, index: Value, table: Value) -> Value:
     index, updates = P.reshape(index, shape=(count,)), P.reshape(updates, shape=(count, *row_shape))
     # Each named row borrows the position of one of its updates. The others get a last row of zeros.
     slots = scatter(P.full_like(index, count, (rows,)), P.positions(index, 0), index, accumulate=False)
-    sums = scatter(P.full_like(updates, 0, (count + 1, *row_shape)), updates, gather(slots, index), accumulate=True)
+    sums = scatter(
+        P.full_like(updates, 0, (count + 1, *row_shape)), updates, gather(slots, index), accumulate=True
+    )
     return P.convert(gather(sums, slots), table.dtype)
 
 
@@ -79,6 +81,10 @@ class Pick(Primitive):
         stretch = x.node.inputs[1].node
         assert stretch
         return picked - stretch.inputs[0]
+
+    def fold_values(self, x: Value, index: Value, dim: int) -> Value | None:
+        cast = x.made_by(P.convert)
+        return cast and P.convert(pick(cast.inputs[0], index, dim=dim), x.dtype)
 
 
 def _is_shifted_row(x: Value, dim: int) -> bool:
@@ -119,7 +125,9 @@ class Order(Primitive):
 
     kind = Kind.LIBRARY
 
-    def infer(self, x: TensorType, dim: int, descending: bool, count: Size | None, stable: bool) -> TensorType:
+    def infer(
+        self, x: TensorType, dim: int, descending: bool, count: Size | None, stable: bool
+    ) -> TensorType:
         shape = x.shape if count is None else P.replaced(x.shape, dim, count)
         return TensorType(shape, torch.int64, x.device)
 

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Value, require, same_shape, same_type
+from fusionbackend.lowering.ir import (
+    Kind,
+    Primal,
+    Primitive,
+    TensorType,
+    Value,
+    require,
+    same_shape,
+    same_type,
+)
 from fusionbackend.lowering.sizes import Shape
 
 
@@ -67,7 +76,9 @@ class ConvolutionBackward(Primitive):
     def infer(self, g: TensorType, *operands: TensorType, operand: int, settings: Any) -> TensorType:
         return operands[operand]
 
-    def reference(self, g: torch.Tensor, *operands: torch.Tensor, operand: int, settings: Any) -> torch.Tensor:
+    def reference(
+        self, g: torch.Tensor, *operands: torch.Tensor, operand: int, settings: Any
+    ) -> torch.Tensor:
         wanted = [operand == 0, operand == 1, False]
         return torch.ops.aten.convolution_backward(g, *operands, None, *settings, wanted)[operand]
 

@@ -26,7 +26,9 @@ def accelerate(backend: str, function: Any) -> Callable[..., Any]:
     """`fusionbackend:a+b` names the executors. `function` itself stays eager."""
     name, _, executors = backend.partition(":")
     if name == "fusionbackend":
-        options: dict[str, Any] = {"strict": True} | ({"executors": executors.split("+")} if executors else {})
+        options: dict[str, Any] = {"strict": True} | (
+            {"executors": executors.split("+")} if executors else {}
+        )
         return torch.compile(function, backend="fusionbackend", options=options)
     if name.startswith("inductor"):
         return torch.compile(function, mode="reduce-overhead" if name.endswith("cudagraphs") else None)

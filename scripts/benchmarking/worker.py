@@ -39,7 +39,9 @@ def worst_error(got: list[Tensor], want: list[Tensor]) -> float:
     """The largest relative error of any tensor. One that is all rounding noise is measured against the others."""
     norms = [torch.linalg.vector_norm(tensor, dtype=torch.float32).item() for tensor in want]
     floor = 0.01 * sorted(norms)[len(norms) // 2]
-    gaps = [torch.linalg.vector_norm(a - b, dtype=torch.float32).item() for a, b in zip(got, want, strict=True)]
+    gaps = [
+        torch.linalg.vector_norm(a - b, dtype=torch.float32).item() for a, b in zip(got, want, strict=True)
+    ]
     errors = [gap / max(norm, floor, 1e-30) for gap, norm in zip(gaps, norms)]
     return float("inf") if any(error != error for error in errors) else max(errors)
 
@@ -51,7 +53,9 @@ class Trial:
         self._backend = backend
         self._eager, self._arguments = self._workload.build(tiny)
         is_model = isinstance(self._eager, torch.nn.Module)
-        tensors = self._eager.parameters() if isinstance(self._eager, torch.nn.Module) else self._arguments.values()
+        tensors = (
+            self._eager.parameters() if isinstance(self._eager, torch.nn.Module) else self._arguments.values()
+        )
         self._leaves = [tensor for tensor in tensors if tensor.requires_grad]
         self._cotangents: list[Tensor] | None = None
         if not is_model:
@@ -62,7 +66,13 @@ class Trial:
     def _forward(self, function: Callable[..., Any]) -> list[Tensor]:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=self._workload.mixed):
             result = function(**self._arguments)
-        return [result.loss] if hasattr(result, "loss") else [result] if isinstance(result, Tensor) else list(result)
+        return (
+            [result.loss]
+            if hasattr(result, "loss")
+            else [result]
+            if isinstance(result, Tensor)
+            else list(result)
+        )
 
     def _step(self, function: Callable[..., Any]) -> list[Tensor]:
         for leaf in self._leaves:
@@ -95,7 +105,10 @@ class Trial:
         if self._workload.mixed and error <= allowed and self._backend.startswith("fusionbackend"):
             assert isinstance(self._eager, torch.nn.Module)
             self._eager.eval()
-            error, allowed = worst_error(self._results(self._function), self._results(self._eager)), _TOLERANCE
+            error, allowed = (
+                worst_error(self._results(self._function), self._results(self._eager)),
+                _TOLERANCE,
+            )
             self._eager.train()
         if error > allowed:
             raise AssertionError(f"differs from eager by {error:.3f}, and {allowed:.3f} is allowed")
@@ -123,7 +136,9 @@ class Trial:
             _synchronize()
         by_kind: Counter[str] = Counter(dict.fromkeys(KERNEL_KINDS, 0))
         by_name: Counter[str] = Counter()
-        launches = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+        launches = [
+            event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA
+        ]
         for event in launches:
             kind = next(kind for kind, pattern in KERNEL_KINDS.items() if re.search(pattern, event.name))
             by_kind[kind] += event.device_time / 1e3 / _PROFILED_STEPS

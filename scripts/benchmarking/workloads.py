@@ -42,7 +42,11 @@ class Model:
                 return model, {"input_ids": ids, "labels": ids}
             lengths = torch.linspace(length, length // 2 if self.mask == "padded" else length, batch).long()
             mask = torch.arange(length) < lengths[:, None]
-        return model, {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+        return model, {
+            "input_ids": ids,
+            "attention_mask": mask.long(),
+            "labels": ids.masked_fill(~mask, -100),
+        }
 
 
 def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +106,9 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), labels)
 
 
-def _decoder(hidden: int, mlp: int, layers: int, heads: int, kv: int, vocab: int, tied: bool) -> dict[str, Any]:
+def _decoder(
+    hidden: int, mlp: int, layers: int, heads: int, kv: int, vocab: int, tied: bool
+) -> dict[str, Any]:
     return {
         "hidden_size": hidden,
         "intermediate_size": mlp,
@@ -128,7 +134,9 @@ _FALCON = {
 WORKLOADS: dict[str, Model | Kernel] = {
     "qwen2.5-7b-4l": Model("qwen2", _QWEN_7B, 1, 4096),
     "qwen2-1.5b": Model("qwen2", _decoder(1536, 8960, 28, 12, 2, 151936, tied=True), 1, 1024),
-    "llama-1b-padded": Model("llama", _decoder(2048, 8192, 16, 32, 8, 128256, tied=True), 2, 2048, mask="padded"),
+    "llama-1b-padded": Model(
+        "llama", _decoder(2048, 8192, 16, 32, 8, 128256, tied=True), 2, 2048, mask="padded"
+    ),
     "falcon-40b-2l": Model("falcon", _FALCON, 1, 2048),
     "gpt2": Model("gpt2", {}, 8, 1024, mixed=True),
     "bert": Model("bert", {}, 16, 512, head="AutoModelForMaskedLM", mixed=True, mask="padded"),

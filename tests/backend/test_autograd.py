@@ -24,7 +24,9 @@ def test_each_set_of_cotangents_gets_one_backward(target):
         for call in (compiled, function):
             x, y = target.tensor([0.0, 4.0], grad=True), target.tensor([1.0, 2.0], grad=True)
             outputs = call(x, y)
-            torch.autograd.backward([outputs[i] for i in chosen], [torch.ones_like(outputs[i]) for i in chosen])
+            torch.autograd.backward(
+                [outputs[i] for i in chosen], [torch.ones_like(outputs[i]) for i in chosen]
+            )
             gradients.append((x.grad, y.grad))
         # With only the first output, y keeps None and sqrt's infinite slope at zero leaks no NaN.
         torch.testing.assert_close(*gradients)
@@ -33,16 +35,28 @@ def test_each_set_of_cotangents_gets_one_backward(target):
 
 @pytest.mark.parametrize(
     "use",
-    [lambda y: y.sum(), lambda y: y.sum(0).sin().sum(), lambda y: y.T.contiguous().sin().sum(), lambda y: y[::2].sum()],
+    [
+        lambda y: y.sum(),
+        lambda y: y.sum(0).sin().sum(),
+        lambda y: y.T.contiguous().sin().sum(),
+        lambda y: y[::2].sum(),
+    ],
 )
 def test_cotangents_in_any_layout(target, use):
     x = target.randn(5, 7)
-    got, want = (torch.autograd.grad(use(call(x)), x) for call in (target.compile(lambda x: x.exp() * 2), lambda x: x.exp() * 2))
+    got, want = (
+        torch.autograd.grad(use(call(x)), x)
+        for call in (target.compile(lambda x: x.exp() * 2), lambda x: x.exp() * 2)
+    )
     torch.testing.assert_close(got, want)
 
 
 def test_outputs_without_a_gradient_path_do_not_require_grad(target):
-    target.check(lambda x, y: (x * y, y.sin(), x.detach() + 1, (x > 0).float()), target.randn(4), target.randn(4, grad=False))
+    target.check(
+        lambda x, y: (x * y, y.sin(), x.detach() + 1, (x > 0).float()),
+        target.randn(4),
+        target.randn(4, grad=False),
+    )
 
 
 def test_gradients_are_separate_tensors_laid_out_like_their_leaves(target):

@@ -51,7 +51,9 @@ def test_bfloat16_decoder(target, kind, config, padded):
     assert_as_accurate(*runs, results(wide, wide, **inputs))
 
 
-@pytest.mark.parametrize(("kind", "head"), [("gpt2", "AutoModelForCausalLM"), ("bert", "AutoModelForMaskedLM")])
+@pytest.mark.parametrize(
+    ("kind", "head"), [("gpt2", "AutoModelForCausalLM"), ("bert", "AutoModelForMaskedLM")]
+)
 def test_model_under_autocast(native, kind, head):
     model = build(native, kind, SMALL, torch.float32, head).eval()
     wide, inputs = copy.deepcopy(model).double(), batch(native, 3, 24, padded=True)
@@ -71,7 +73,9 @@ def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
     compiled = target.compile(model, dynamic=True)
     for rows, length in ((3, 17), (2, 32), (5, 9), (4, 40), (2, 23)):
         inputs = batch(target, rows, length)
-        torch.testing.assert_close(results(compiled, model, **inputs), results(model, model, **inputs), rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(
+            results(compiled, model, **inputs), results(model, model, **inputs), rtol=1e-3, atol=1e-5
+        )
     assert [compiled.name for compiled in only_graph().subgraphs[0].passes] == ["forward", "backward"]
 
 
@@ -88,10 +92,15 @@ def test_200_adamw_steps_follow_eagers_loss_curve(native):
 
 
 def test_gradient_checkpointing_compiles_whole_and_saves_less(native):
-    model, inputs = build(native, "qwen2", DECODER | {"use_cache": False}, torch.float32), batch(native, 2, 24)
+    model, inputs = (
+        build(native, "qwen2", DECODER | {"use_cache": False}, torch.float32),
+        batch(native, 2, 24),
+    )
     want = results(model, model, **inputs)
     for _ in range(2):
-        torch.testing.assert_close(results(native.compile(model), model, **inputs), want, rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(
+            results(native.compile(model), model, **inputs), want, rtol=1e-3, atol=1e-5
+        )
         model.gradient_checkpointing_enable({"use_reentrant": False})
         torch._dynamo.reset()
     plain, checkpointed = (graph.subgraphs[0].saved_bytes for graph in fusionbackend.reports())
@@ -137,7 +146,9 @@ def test_rotary_embedding_then_grouped_heads(target):
 
 @pytest.mark.parametrize("shape", [(1, 1024), (3, 5), (2, 1, 4), (7,)], ids=str)
 def test_table_lookup_by_an_index_of_any_rank(target, shape):
-    target.check(lambda table, positions: table[positions] * 2, target.randn(50, 16), target.randint(-50, 50, *shape))
+    target.check(
+        lambda table, positions: table[positions] * 2, target.randn(50, 16), target.randint(-50, 50, *shape)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

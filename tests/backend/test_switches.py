@@ -24,7 +24,9 @@ def run(function=partly_supported, **options):
     torch.testing.assert_close(y, function(x))
 
 
-@pytest.mark.parametrize(("text", "value"), [("1", True), (" True ", True), ("ON", True), ("0", False), ("", False)])
+@pytest.mark.parametrize(
+    ("text", "value"), [("1", True), (" True ", True), ("ON", True), ("0", False), ("", False)]
+)
 def test_flags_are_read_as_people_type_them(monkeypatch, text, value):
     monkeypatch.setenv("FUSIONBACKEND_STRICT", text)
     assert read_options().strict is value
@@ -108,7 +110,9 @@ def test_a_cache_that_cannot_be_made_costs_a_warning(triton):
 
 @pytest.mark.gpu
 def test_kernels_are_kept_in_the_cache_folder(tmp_path):
-    torch.compile(lambda x: x * 1.2345, backend="fusionbackend", options={"cache_dir": tmp_path})(torch.ones(3).cuda())
+    torch.compile(lambda x: x * 1.2345, backend="fusionbackend", options={"cache_dir": tmp_path})(
+        torch.ones(3).cuda()
+    )
     assert list(tmp_path.rglob("*.cubin"))
 
 
@@ -117,7 +121,11 @@ def test_dump_writes_every_stage_and_users_names_stay_text(triton, tmp_path):
     model = torch.nn.ModuleDict({name: torch.nn.LayerNorm(8)}).to(triton.device)
     triton.check(lambda x: model[name](x), triton.randn(3, 8), dump=tmp_path)
     files = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
-    passes = [f"{each}_{stage}.py" for each in ("forward", "backward1") for stage in ("ir", "prepared_ir", "run", "kernels")]
+    passes = [
+        f"{each}_{stage}.py"
+        for each in ("forward", "backward1")
+        for stage in ("ir", "prepared_ir", "run", "kernels")
+    ]
     assert set(files) == {"dynamo_graph.py", "lowered_ir.py", *passes}
     for text in files.values():
         assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(text)))

@@ -16,10 +16,14 @@ def test_buffers_are_freed_at_their_last_use(cpu):
     x = cpu.randn(100_000, grad=False)
     compiled = cpu.compile(chain)
     compiled(x)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profiler:
         compiled(x)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
+    held = torch.tensor(
+        [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    ).cumsum(0)
     assert x.nbytes <= held.max() < 3 * x.nbytes
 
 
@@ -45,7 +49,9 @@ def test_a_region_that_fails_goes_to_the_next_executor(triton, softmax_kernels_f
     forward = only_graph().subgraphs[0].passes[0]
     (failure,) = forward.failures
     assert (failure.executor, "@triton.jit" in failure.source) == ("triton", True)
-    assert {region.executor for region in forward.regions if "softmax_stats" in region.primitives} == {"torch"}
+    assert {region.executor for region in forward.regions if "softmax_stats" in region.primitives} == {
+        "torch"
+    }
     assert {region.executor for region in forward.regions if "tanh" in region.primitives} == {"triton"}
 
 

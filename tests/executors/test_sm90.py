@@ -41,14 +41,18 @@ def test_kernels_of_every_schedule_compile(triton, monkeypatch, kernel_cache):
     table, weight = (triton.randn(*shape, dtype=torch.bfloat16) for shape in ((64, 64), (64,)))
     loss, other = triton.compile(block)(table, triton.randint(0, 64, 4, 32), weight, 0.5)
     (loss + other.sum()).backward()
-    triton.compile(lambda x: x.softmax(-1), dynamic=True)(triton.randn(3, 4096, dtype=torch.bfloat16, grad=False))
+    triton.compile(lambda x: x.softmax(-1), dynamic=True)(
+        triton.randn(3, 4096, dtype=torch.bfloat16, grad=False)
+    )
 
     jobs = list(kernels.values())
     name, code, traits = jobs[-1]
     jobs.append((name, code, (True, *traits[1:])))
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_CACHE_DIR"] = str(kernel_cache / "sm90")
-    child = subprocess.run([sys.executable, "-c", COMPILE], input=pickle.dumps(jobs), capture_output=True, env=environment)
+    child = subprocess.run(
+        [sys.executable, "-c", COMPILE], input=pickle.dumps(jobs), capture_output=True, env=environment
+    )
     assert child.returncode == 0, child.stderr.decode()
     results = json.loads(child.stdout)
     assert len(results) >= 8

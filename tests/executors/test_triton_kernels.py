@@ -33,7 +33,9 @@ def test_row_reductions(triton, shape, dynamic):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("shape", [(9, 40), (70, 33), (67, 1100), (600, 3)], ids=str)
 def test_column_reductions(triton, shape, dynamic):
-    triton.check(lambda x: (x.sum(0), x.amin(0), x.softmax(0)), triton.randn(*shape), dynamic=dynamic, tolerance=LOOSE)
+    triton.check(
+        lambda x: (x.sum(0), x.amin(0), x.softmax(0)), triton.randn(*shape), dynamic=dynamic, tolerance=LOOSE
+    )
 
 
 @pytest.mark.parametrize("dims", [(1,), (0, 2), (0, 1), (0, 1, 2)], ids=str)
@@ -63,12 +65,19 @@ def test_a_norm_is_one_kernel_each_way(triton, rows):
 
 
 def test_layer_norm_backward_reads_its_rows_once(triton):
-    triton.check(lambda x, w, b: F.layer_norm(x, (48,), w, b), triton.randn(4, 33, 48), triton.randn(48), triton.randn(48))
+    triton.check(
+        lambda x, w, b: F.layer_norm(x, (48,), w, b),
+        triton.randn(4, 33, 48),
+        triton.randn(48),
+        triton.randn(48),
+    )
     assert kernel_counts() == [1, 3]
 
 
 def test_a_gated_activation_is_one_kernel_each_way(triton):
-    triton.check_accuracy(lambda a, b: F.silu(a) * b, *(triton.randn(9, 130, dtype=torch.bfloat16) for _ in range(2)))
+    triton.check_accuracy(
+        lambda a, b: F.silu(a) * b, *(triton.randn(9, 130, dtype=torch.bfloat16) for _ in range(2))
+    )
     assert kernel_counts() == [1, 1]
 
 
@@ -80,7 +89,9 @@ def test_slices_and_cats_fuse_with_their_neighbours(triton):
 @pytest.mark.parametrize("classes", [50, 17000])
 def test_cross_entropy_needs_no_scatter(triton, classes):
     logits, labels = triton.randn(6, classes, dtype=torch.bfloat16), triton.tensor([3, -100, 49, 0, 3, 7])
-    triton.check_accuracy(lambda x, y: F.cross_entropy(x.to(torch.promote_types(x.dtype, torch.float32)), y), logits, labels)
+    triton.check_accuracy(
+        lambda x, y: F.cross_entropy(x.to(torch.promote_types(x.dtype, torch.float32)), y), logits, labels
+    )
     assert kernel_counts() == [2, 1]
 
 
@@ -137,7 +148,9 @@ def test_a_tensor_beyond_two_to_the_31_elements():
     x = torch.ones(2**21 + 3, 1024, dtype=torch.int8, device="cuda")
     x[-1] = 5
     for dynamic in (False, True):
-        compiled = torch.compile(lambda x: (x + 1, x.amax(1)), backend="fusionbackend", dynamic=dynamic, options={"strict": 1})
+        compiled = torch.compile(
+            lambda x: (x + 1, x.amax(1)), backend="fusionbackend", dynamic=dynamic, options={"strict": 1}
+        )
         shifted, peaks = compiled(x)
         assert (shifted[-1] == 6).all()
         assert (shifted[:-1] == 2).all()

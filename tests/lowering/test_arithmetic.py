@@ -25,7 +25,9 @@ def random_expression(rng, depth, leaves):
         op = operator.add if kind == "+" else operator.sub
         return op(a, b), lambda env: op(plain_a(env), plain_b(env))
     factor = rng.choice([1, 2, 3, 4, 6, 8, 12, S, T, 2 * S, S * T, S + 1])
-    ours, op = {"*": (operator.mul,) * 2, "/": (A.floor_div, operator.floordiv), "%": (A.mod, operator.mod)}[kind]
+    ours, op = {"*": (operator.mul,) * 2, "/": (A.floor_div, operator.floordiv), "%": (A.mod, operator.mod)}[
+        kind
+    ]
     return ours(a, factor), lambda env: op(plain_a(env), evaluate(factor, env))
 
 

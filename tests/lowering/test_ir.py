@@ -67,7 +67,11 @@ def test_printed_program_is_python_whatever_the_users_names():
     builder, x = start((symbol("s0", 4), 3))
     builder.origin = Origin("softmax", "/src/model.py", 7, 'layer"\nimport os')
     text = format_program(builder.finish([P.sum(x * 0.5, dims=(1,))], symbols=("s0",)), "f")
-    assert [type(statement) for statement in ast.parse(text).body[0].body] == [ast.Assign, ast.Assign, ast.Return]
+    assert [type(statement) for statement in ast.parse(text).body[0].body] == [
+        ast.Assign,
+        ast.Assign,
+        ast.Return,
+    ]
     assert "a0: f32[s0, 3]" in text
     assert "= mul(a0, 0.5)  # f32[s0, 3]" in text
     assert "model.py:7" in text

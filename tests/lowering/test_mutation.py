@@ -60,7 +60,18 @@ def fill_a_plain_buffer(x, y):
 
 def return_aliases(x, y):
     z = x + y
-    return x, x[1:].T, y.detach(), z, z, z.view(2, 12), z.detach(), z.clone(), x + y, (x * y)[None].expand(2, 4, 6)
+    return (
+        x,
+        x[1:].T,
+        y.detach(),
+        z,
+        z,
+        z.view(2, 12),
+        z.detach(),
+        z.clone(),
+        x + y,
+        (x * y)[None].expand(2, 4, 6),
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

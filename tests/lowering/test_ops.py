@@ -9,11 +9,22 @@ NAN, INF = float("nan"), float("inf")
 UNARY = """neg abs sign floor ceil trunc round frac reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p
 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc sigmoid relu isnan isinf nan_to_num"""
 ACTIVATIONS = "silu gelu elu selu softplus mish logsigmoid leaky_relu hardtanh relu6 hardswish hardsigmoid"
-BINARY = "add sub mul div maximum minimum fmax fmin atan2 fmod remainder eq ne lt le gt ge logical_and logical_xor"
+BINARY = (
+    "add sub mul div maximum minimum fmax fmin atan2 fmod remainder eq ne lt le gt ge logical_and logical_xor"
+)
 
 # Functions of x (4, 6), y (4, 6) and w (6,).
 FUNCTIONS = {
-    "scalars": lambda x, y, w: (2 - x, 3 / y, torch.add(x, w, alpha=0.3), x**2, x**3, 2**x, x.abs() ** y, x**0),
+    "scalars": lambda x, y, w: (
+        2 - x,
+        3 / y,
+        torch.add(x, w, alpha=0.3),
+        x**2,
+        x**3,
+        2**x,
+        x.abs() ** y,
+        x**0,
+    ),
     "rounding division": lambda x, y, w: (x.div(y, rounding_mode="floor"), x.div(0.3, rounding_mode="trunc")),
     "clamps": lambda x, y, w: (x.clamp(-0.5, 0.5), x.clamp(min=y), x.clamp(y, w), x.clamp_max(0)),
     "ternary": lambda x, y, w: (x.addcmul(y, w, value=2), x.addcdiv(y, w), x.lerp(y, 0.7), x.lerp(y, w)),
@@ -22,7 +33,13 @@ FUNCTIONS = {
     "sums": lambda x, y, w: (x.sum(), x.sum(0), y.mean(1, keepdim=True), w.sum(0, dtype=torch.float64)),
     "extremes": lambda x, y, w: (x.amax(1), x.amin(), *y.max(1), *y.min(0), w.max(), x.argmax(), y.argmin(1)),
     "moments": lambda x, y, w: (x.var(1), y.std(0, correction=0), *torch.var_mean(x), x.logsumexp(1)),
-    "vector norms": lambda x, y, w: (x.norm(), x.norm(1, dim=0), y.norm(3, dim=1), w.norm(INF), F.normalize(y)),
+    "vector norms": lambda x, y, w: (
+        x.norm(),
+        x.norm(1, dim=0),
+        y.norm(3, dim=1),
+        w.norm(INF),
+        F.normalize(y),
+    ),
     "logic": lambda x, y, w: ((x > 1).any(), (x > -1).all(1), (y > 0).sum(0), ~(x > y) & (w < 0) | (y > 1)),
     "softmax": lambda x, y, w: (x.softmax(-1), y.softmax(0), x.log_softmax(1), w.softmax(0, torch.float64)),
     "scans and orders": lambda x, y, w: (x.cumsum(1), *y.sort(1, descending=True), *x.topk(2, 0)),
@@ -31,7 +48,13 @@ FUNCTIONS = {
     "windows": lambda x, y, w: (x.diagonal(1) * 2, x.diagonal(-1) * 2, y.unfold(1, 3, 2) * 2),
     "joins": lambda x, y, w: (torch.cat([x, y, w[None]]), torch.stack([x, y], -1), torch.cat([w] * 12)),
     "pads": lambda x, y, w: (F.pad(x, (1, 2, -1, 3), value=2.5), F.pad(w, (0, -2))),
-    "reorders": lambda x, y, w: (x.flip(0, 1), x.roll(2, 1), y.roll(-5), w.repeat(2, 3), x.repeat_interleave(2, 0)),
+    "reorders": lambda x, y, w: (
+        x.flip(0, 1),
+        x.roll(2, 1),
+        y.roll(-5),
+        w.repeat(2, 3),
+        x.repeat_interleave(2, 0),
+    ),
     "scatters": lambda x, y, w: (x.select_scatter(w, 0, -1), x.slice_scatter(y[:, :3], 1, 1, step=2)),
     "factories": lambda x, y, w: (
         x + torch.arange(6, device=x.device),
@@ -41,12 +64,22 @@ FUNCTIONS = {
         w * torch.tensor([1.0, 2, 3, 4, 5, 6], device=x.device),
         torch.eye(3, device=x.device),
     ),
-    "products": lambda x, y, w: (x @ y.T, x @ w, w @ w, F.linear(x, y, w[:4]), torch.einsum("ab,cb->ca", x, y)),
+    "products": lambda x, y, w: (
+        x @ y.T,
+        x @ w,
+        w @ w,
+        F.linear(x, y, w[:4]),
+        torch.einsum("ab,cb->ca", x, y),
+    ),
     "scaled products": lambda x, y, w: (
         torch.addmm(w[:4], x, y.T, beta=0.5, alpha=2),
         torch.baddbmm(w[:2], x.view(2, 2, 6), y.view(2, 6, 2)),
     ),
-    "layer norms": lambda x, y, w: (F.layer_norm(x, (6,), w, y[0]), F.rms_norm(x, (6,), w), F.layer_norm(y, (4, 6))),
+    "layer norms": lambda x, y, w: (
+        F.layer_norm(x, (6,), w, y[0]),
+        F.rms_norm(x, (6,), w),
+        F.layer_norm(y, (4, 6)),
+    ),
     "group norm": lambda x, y, w: F.group_norm(x.view(2, 6, 2), 2, w, y[0]),
     "losses": lambda x, y, w: (
         F.mse_loss(x, y),
@@ -115,7 +148,9 @@ def test_integer_arithmetic_with_every_mix_of_signs(target, dtype):
         quotients = a // b, a % b, a.div(b, rounding_mode="trunc"), a.fmod(b), a // -4, a / b
         return *quotients, a * 100, -a, a.abs(), a.sign(), a & b, a ^ 5, ~a, a**2, a.sum(), a.amax(), a * 0.5
 
-    target.check(function, target.tensor([7, -7, 7, -7, -6, 0], dtype), target.tensor([2, 2, -2, -2, 3, 5], dtype))
+    target.check(
+        function, target.tensor([7, -7, 7, -7, -6, 0], dtype), target.tensor([2, 2, -2, -2, 3, 5], dtype)
+    )
 
 
 def test_promotion_and_casts(target):
@@ -161,9 +196,16 @@ def test_convolution_then_batch_norm(target, memory_format):
         y = F.conv2d(x, weight, bias, padding=1)
         return y, F.batch_norm(y, mean, variance, scale, bias, training=True).relu()
 
-    x = target.randn(2, 3, 5, 5, dtype=torch.float64).detach().to(memory_format=memory_format).requires_grad_()
+    x = (
+        target.randn(2, 3, 5, 5, dtype=torch.float64)
+        .detach()
+        .to(memory_format=memory_format)
+        .requires_grad_()
+    )
     parameters = [target.randn(*shape, dtype=torch.float64) for shape in ((4, 3, 3, 3), (4,), (4,))]
-    target.check(function, x, *parameters, *(target.randn(4, dtype=torch.float64, grad=False) for _ in range(2)))
+    target.check(
+        function, x, *parameters, *(target.randn(4, dtype=torch.float64, grad=False) for _ in range(2))
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

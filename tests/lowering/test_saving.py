@@ -12,7 +12,10 @@ def saved_bytes(cpu, function, *args):
 
 
 def test_a_pointwise_chain_saves_only_its_inputs(cpu):
-    assert saved_bytes(cpu, lambda a, b: (F.silu(a) * b).tanh().exp() * 2, cpu.randn(64, 64), cpu.randn(64, 64)) == 0
+    assert (
+        saved_bytes(cpu, lambda a, b: (F.silu(a) * b).tanh().exp() * 2, cpu.randn(64, 64), cpu.randn(64, 64))
+        == 0
+    )
 
 
 def test_the_cut_takes_the_narrow_side_of_a_cast(cpu):

@@ -24,7 +24,9 @@ HEADS = real(1, 2, 5, 8)
 
 
 def _attention(q, k, v, *bias, causal=False):
-    return P.attention(q, k, v, *map(P.stop_gradient, bias), kernel="cpu", dropout=0.0, causal=causal, scale=0.4)
+    return P.attention(
+        q, k, v, *map(P.stop_gradient, bias), kernel="cpu", dropout=0.0, causal=causal, scale=0.4
+    )
 
 
 def _log_sum_exp(x):
@@ -40,7 +42,10 @@ UNARY = {
 }
 CASES = [
     *((name, PRIMITIVES[name], [make]) for make, names in UNARY.items() for name in names.split()),
-    *((name, PRIMITIVES[name], [ANY, POSITIVE]) for name in ["add", "sub", "mul", "div", "trunc_div", "fmod"]),
+    *(
+        (name, PRIMITIVES[name], [ANY, POSITIVE])
+        for name in ["add", "sub", "mul", "div", "trunc_div", "fmod"]
+    ),
     *((name, PRIMITIVES[name], [ANY, ANY]) for name in ["atan2", "maximum", "minimum", "exp_below"]),
     ("pow", P.pow, [POSITIVE, ANY]),
     ("where", P.where, [fixed([[True, False, True]] * 2), ANY, ANY]),
@@ -57,7 +62,10 @@ CASES = [
     ("cat", lambda *pieces: P.cat(*pieces, dim=1), [ANY, real(2, 0), real(2, 1)]),
     ("splice", lambda base, new: P.splice(base, new, dim=1, start=1, step=2), [real(2, 7), ANY]),
     ("flip", lambda x: P.flip(x, dims=(1,)), [ANY]),
-    *((name, lambda x, name=name: PRIMITIVES[name](x, dims=(0, 2)), [real(2, 3, 4)]) for name in ["sum", "amax", "amin"]),
+    *(
+        (name, lambda x, name=name: PRIMITIVES[name](x, dims=(0, 2)), [real(2, 3, 4)])
+        for name in ["sum", "amax", "amin"]
+    ),
     ("softmax_stats", _log_sum_exp, [ANY]),
     ("cumsum", lambda x: P.cumsum(x, dim=1), [ANY]),
     ("gather", P.gather, [real(3, 4, 2), ROWS, COLUMNS]),

@@ -18,7 +18,10 @@ def cube(x: torch.Tensor) -> torch.Tensor:
 
 
 cube.register_fake(torch.empty_like)
-cube.register_autograd(lambda ctx, g: 3 * ctx.saved_tensors[0] ** 2 * g, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+cube.register_autograd(
+    lambda ctx, g: 3 * ctx.saved_tensors[0] ** 2 * g,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
 
 
 @torch.library.custom_op("fusionbackend_tests::double_", mutates_args=("x",))
@@ -69,7 +72,9 @@ def test_a_model_with_an_unsupported_op_trains_and_the_report_names_it(target):
             optimizer.step()
         return torch.stack(history)
 
-    torch.testing.assert_close(losses(lambda model: target.compile(model, strict=False)), losses(lambda model: model))
+    torch.testing.assert_close(
+        losses(lambda model: target.compile(model, strict=False)), losses(lambda model: model)
+    )
     assert kinds() == "sfs"
     (fallback,) = only_graph().fallbacks
     assert fallback.reason is Reason.UNSUPPORTED_OP
@@ -79,7 +84,9 @@ def test_a_model_with_an_unsupported_op_trains_and_the_report_names_it(target):
 
 
 def test_strict_mode_raises_with_the_op_and_its_line(cpu):
-    with pytest.raises(Exception, match=rf"strict mode.*\n.*cube.*test_split.py:{line_of(Network.forward, 'cube(')}"):
+    with pytest.raises(
+        Exception, match=rf"strict mode.*\n.*cube.*test_split.py:{line_of(Network.forward, 'cube(')}"
+    ):
         cpu.compile(Network())(cpu.randn(2, 6))
 
 
@@ -257,7 +264,9 @@ def test_a_checkpoint_with_an_unsupported_op_still_recomputes(cpu):
         compiled(cpu.randn(8, 2), cpu.randn(2, 32))
     assert 0 < sum(kept) < 8 * 32
     assert "cube" in only_graph().fallbacks[0].op
-    cpu.check(function, cpu.randn(8, 2), cpu.randn(2, 32), strict=False, tolerance={"rtol": 1e-3, "atol": 1e-3})
+    cpu.check(
+        function, cpu.randn(8, 2), cpu.randn(2, 32), strict=False, tolerance={"rtol": 1e-3, "atol": 1e-3}
+    )
 
 
 def test_a_write_that_cannot_be_inverted_costs_only_that_op(cpu):
