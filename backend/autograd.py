@@ -1,21 +1,20 @@
 """Joins a subgraph's forward pass and its backward passes to torch's autograd."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from fusionbackend.compilation import Compilation
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import CompiledPass
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.ir import Program
 from fusionbackend.lowering.passes import Passes
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import dense_strides, memory_order, same_layout, with_strides
 from fusionbackend.lowering.subgraph import Lowered
-from fusionbackend.report import SubgraphReport
 
 
 class _Arrangement(NamedTuple):
@@ -63,8 +62,7 @@ class Differentiable:
         lowered: Lowered,
         passes: Passes,
         forward: CompiledPass,
-        compilation: Compilation,
-        report: SubgraphReport,
+        compile_pass: Callable[[str, Program, Sequence[Shape | None]], CompiledPass],
     ) -> None:
         self.forward = forward
         self.input_count = len(lowered.inputs)
@@ -72,8 +70,7 @@ class Differentiable:
         self.constant_results = sorted(set(range(self.result_count)) - set(passes.differentiable))
         self._types = [value.type for value in lowered.program.outputs]
         self._passes = passes
-        self._compilation = compilation
-        self._report = report
+        self._compile_pass = compile_pass
         self._backwards: dict[tuple[_Arrangement | None, ...], _Backward] = {}
         self._leaves: set[int] | None = None
         self._lock = threading.Lock()
@@ -81,8 +78,11 @@ class Differentiable:
     def __call__(self, arguments: list[Any]) -> Sequence[torch.Tensor]:
         if self._leaves is None:
             self._leaves = {i for i, tensor in enumerate(arguments[: self.input_count]) if tensor.is_leaf}
-        return FusedSubgraph.apply(self, *arguments)
+        # The caller may be under no_grad, and the subgraph turn gradients back on.
+        with torch.enable_grad():
+            return FusedSubgraph.apply(self, *arguments)
 
+    @torch_internals.without_dynamo
     def backward(self, ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         if torch.is_grad_enabled():
             raise FusionBackendError(
@@ -104,7 +104,6 @@ class Differentiable:
         gradients = backward.compiled.run(arguments)
         return [None if place is None else gradients[place] for place in backward.places]
 
-    @torch_internals.without_dynamo
     def _compile(
         self, key: tuple[_Arrangement | None, ...], saved_strides: Sequence[Shape | None]
     ) -> _Backward:
@@ -114,9 +113,7 @@ class Differentiable:
                 # Autograd would copy a tensor that two leaves share; writing it twice is cheaper.
                 program, places = self._passes.backward(list(present), private=self._leaves or ())
                 strides = [arrangement.strides(self._types[i].shape) for i, arrangement in present.items()]
-                compiled = self._compilation.compile(
-                    self._report, "backward", program, [*saved_strides, *strides]
-                )
+                compiled = self._compile_pass("backward", program, [*saved_strides, *strides])
                 self._backwards[key] = _Backward(compiled, places)
             return self._backwards[key]
 

@@ -5,12 +5,9 @@ from typing import Any
 
 import torch
 
-from fusionbackend.autograd import Differentiable
 from fusionbackend.compilation import Compilation
-from fusionbackend.executors import stored_values
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Origin
-from fusionbackend.lowering.passes import Passes
 from fusionbackend.lowering.recording import AtenCall, TensorMeta
 from fusionbackend.lowering.sizes import Expr, Shape, evaluate
 from fusionbackend.lowering.strides import extent, same_layout, with_strides
@@ -19,6 +16,7 @@ from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.report import SubgraphReport
 from fusionbackend.splitter import Fallback, Subgraph
+from fusionbackend.variants import Variants
 
 
 class CompiledSubgraph:
@@ -40,19 +38,7 @@ class CompiledSubgraph:
         self._unguarded = [i for i, node in enumerate(subgraph.inputs) if node.op != "placeholder"]
         self._written = [write.input for write in lowered.write_backs]
         self._aliased = {*self._written, *(output.position for output in lowered.outputs if output.is_input)}
-
-        volatile = [lowered.outputs[position] for position in subgraph.volatile_outputs]
-        volatile_results = [output.position for output in volatile if not output.is_input]
-        passes = Passes(lowered, stored_values, subgraph.volatile_inputs, volatile_results)
-        forward = compilation.compile(
-            report, "forward", passes.forward, [meta.strides for meta in lowered.inputs]
-        )
-        saved = passes.forward.outputs[len(lowered.result_strides) :]
-        report.saved_bytes = sum(value.likely_bytes for value in saved if value.node)
-        self._run: Callable[[list[Any]], Sequence[torch.Tensor]] = forward.run
-        if passes.differentiable:
-            self._run = Differentiable(lowered, passes, forward, compilation, report)
-        self._is_differentiable = bool(passes.differentiable)
+        self._run = Variants(subgraph, compilation, report)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         lowered = self._lowered
@@ -63,7 +49,7 @@ class CompiledSubgraph:
         except Unsupported as cause:
             self._compilation.note_fallback(self._report, Fallback.of(cause, self._start))
             return self._eager()(*args)
-        with torch.set_grad_enabled(self._is_differentiable):
+        with torch.no_grad():
             results = self._run(arguments)
         for write in lowered.write_backs:
             with torch.set_grad_enabled(write.with_grad):

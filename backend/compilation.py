@@ -36,6 +36,7 @@ class Compilation:
         self.options = options
         self.report = new_report(options.report)
         self._announced = False
+        self._warned = False
 
     @functools.cached_property
     def executors(self) -> list[Executor]:
@@ -81,11 +82,13 @@ class Compilation:
     ) -> CompiledPass:
         started = time.perf_counter()
         report = PassReport(name)
-        stem = f"subgraph{subgraph.index}/{name}" + (str(len(subgraph.passes)) if name == "backward" else "")
+        stem = f"subgraph{subgraph.index}/{name}" + (
+            str(len(subgraph.passes)) if name.endswith("backward") else ""
+        )
         subgraph.passes.append(report)
         self.dump(f"{stem}_ir.py", lambda: format_program(program, name))
         compiled = compile_pass(
-            name, program, input_strides, self.executors, functools.partial(self._failed, report)
+            name, program, input_strides, self.executors, functools.partial(self._failed, subgraph, report)
         )
         kinds = Counter(
             (
@@ -98,6 +101,9 @@ class Compilation:
         report.regions = [
             RegionReport(executor, title, prims, count) for (executor, title, *prims), count in kinds.items()
         ]
+        for executor in self.executors:
+            report.declined += [f"{executor.name} declined {why}" for why in executor.declined]
+            executor.declined.clear()
         report.compile_seconds = time.perf_counter() - started
         self.dump(f"{stem}_prepared_ir.py", lambda: format_program(compiled.program, name))
         self.dump(f"{stem}_run.py", lambda: compiled.source)
@@ -109,11 +115,14 @@ class Compilation:
         self._update(subgraph, str(report))
         return compiled
 
-    def _failed(self, report: PassReport, failure: ExecutorFailure) -> None:
+    def _failed(self, subgraph: SubgraphReport, report: PassReport, failure: ExecutorFailure) -> None:
         region, error = failure.region, failure.error
-        report.failures.append(FailureReport(region.executor.name, region.name, repr(error), region.source))
-        message = f"{region.executor.name} could not compile {region.name}: {error}"
+        entry = FailureReport(region.executor.name, region.name, str(error) or repr(error), region.source)
+        if entry not in report.failures:
+            report.failures.append(entry)
+            self._update(subgraph, str(entry))
         if self.options.strict:
-            raise StrictModeError(f"strict mode allows no executor to fail: {message}") from error
-        if len(report.failures) == 1:
-            warnings.warn(f"fusionbackend: {message}\nThe next executor runs it instead.", stacklevel=2)
+            raise StrictModeError(f"strict mode allows no executor to fail: {entry}") from error
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"fusionbackend: {entry}. The next executor runs it instead.", stacklevel=2)

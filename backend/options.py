@@ -77,7 +77,7 @@ class Options:
     # Raise on a fallback subgraph or an executor's failure.
     strict: bool = _switch(_flag, lambda: False)
     # Executors in order of priority.
-    executors: tuple[str, ...] = _switch(_executors, lambda: ("triton", "torch"))
+    executors: tuple[str, ...] = _switch(_executors, lambda: ("cudnn", "triton", "torch"))
     # Where to write the report.
     report: str | Path | None = _switch(_report_target, lambda: None)
     # A folder for every stage and kernel.

@@ -21,21 +21,26 @@ class RegionReport:
 
 @dataclass
 class FailureReport:
-    """A region that an executor could not compile, and that went to the next one."""
+    """A region that an executor could not compile or launch, and that went to the next one."""
 
     executor: str
     region: str
     error: str
     source: str | None
 
+    def __str__(self) -> str:
+        return f"{self.executor} failed on {self.region}: {_one_line(self.error[:300])}"
+
 
 @dataclass
 class PassReport:
-    """`name` is "forward" or "backward". A backward pass appears once it has been needed."""
+    """`name` is "forward", "backward", "mask_check", "general_forward" or "general_backward"."""
 
     name: str
     regions: list[RegionReport] = field(default_factory=list)
     failures: list[FailureReport] = field(default_factory=list)
+    # Why an executor left work of its kind to the next.
+    declined: list[str] = field(default_factory=list)
     compile_seconds: float = 0.0
 
     def launches(self, executor: str) -> int:
@@ -52,7 +57,7 @@ class PassReport:
             )
             text = f"{executor} ({self.launches(executor)}): {listed}"
             parts.append(textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    "))
-        parts += [f"  {f.executor} failed on {f.region}: {_one_line(f.error)}" for f in self.failures]
+        parts += [f"  {note}" for note in (*self.declined, *self.failures)]
         return "\n".join([f"{self.name}, compiled in {self.compile_seconds:.2f} s", *parts])
 
 

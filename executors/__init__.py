@@ -1,12 +1,14 @@
 """Executors claim primitives, fuse them, and run them from one straight-line function for each pass."""
 
+from fusionbackend.executors.cudnn import CudnnExecutor
 from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.nvfuser import NvfuserExecutor
 from fusionbackend.executors.planner import CompiledPass, ExecutorFailure, compile_pass, stored_values
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.triton import TritonExecutor
 
 EXECUTORS: dict[str, type[Executor]] = {
-    executor.name: executor for executor in (TritonExecutor, TorchExecutor)
+    executor.name: executor for executor in (CudnnExecutor, TritonExecutor, NvfuserExecutor, TorchExecutor)
 }
 
 __all__ = [

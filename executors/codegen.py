@@ -3,7 +3,7 @@
 import hashlib
 import linecache
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,14 @@ def load_source(source: str, name: str, namespace: dict[str, Any]) -> Any:
     return namespace[name]
 
 
+class Attempt(NamedTuple):
+    """A launch that another executor may have to take over."""
+
+    region: Region
+    function_name: str
+    results: Sequence[Value]
+
+
 class FunctionWriter:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -35,6 +43,7 @@ class FunctionWriter:
             "view": torch_internals.untracked_view,
             "empty_on_gpu": torch_internals.empty_on_current_gpu,
         }
+        self.attempts: list[Attempt] = []
         self._lines: list[str] = []
         self._preamble: dict[str, str] = {}
         self._names = {value: f"a{index}" for index, value in enumerate(placement.program.inputs)}
@@ -95,6 +104,28 @@ class FunctionWriter:
     def stream(self, device: torch.device) -> str:
         function = self.bind(torch_internals.current_raw_stream, "current_stream")
         return self.once(f"{function}({device.index})", "stream") if device.type == "cuda" else "None"
+
+    def attempt(
+        self,
+        region: Region,
+        function: Any,
+        stem: str,
+        arguments: str,
+        results: Sequence[Value],
+        returned: bool = True,
+    ) -> None:
+        """Call `function`, which returns `results` or fills them. If it fails, `rescue` computes them."""
+        name, targets = self.bind(function, stem), f"[{', '.join(map(self.name, results))}] = "
+        statement = f"{targets * returned}{name}({arguments})"
+        device = results[0].device
+        if device.type == "cuda" and device != self.gpu:
+            self.line("try:")
+            self.line(f"    with torch.cuda.device({device.index}): {statement}")
+        else:
+            self.line(f"try: {statement}")
+        inputs = ", ".join([*map(self.name, region.reads), *self.placement.program.symbols])
+        self.line(f"except Exception as error: {targets}rescue({len(self.attempts)}, error, [{inputs}])")
+        self.attempts.append(Attempt(region, name, results))
 
     def write(self, name: str, regions: Sequence[Region]) -> str:
         placement, program = self.placement, self.placement.program

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from fusionbackend.lowering.ir import Node, Program, Value
+import torch
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.sizes import Shape
 
 if TYPE_CHECKING:
     from fusionbackend.executors.codegen import FunctionWriter
     from fusionbackend.executors.placement import Placement
+
+# Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
+_MOST_PIECES = 8
 
 
 class Region(abc.ABC):
@@ -43,6 +50,16 @@ class Region(abc.ABC):
         """Write the statements that run it."""
 
 
+class LibraryCall(Region):
+    """One node whose operands are all buffers or views of them."""
+
+    def __init__(self, executor: Executor, node: Node, placement: Placement) -> None:
+        self.executor = executor
+        self.name = node.prim.name
+        self.roots = [node]
+        self.reads = dict.fromkeys(map(placement.buffer_of, node.inputs))
+
+
 class Executor(abc.ABC):
     name: ClassVar[str]
     # Whether it computes its nodes' operands in place, so that only some values need a buffer.
@@ -51,6 +68,8 @@ class Executor(abc.ABC):
     def __init__(self, cache_dir: Callable[[], Path]) -> None:
         # Makes the folder when first called.
         self.cache_dir = cache_dir
+        # Why it left work of its own kind to the next executor.
+        self.declined: dict[str, None] = {}
 
     def unavailable(self) -> str | None:
         """Why it cannot run on this machine."""
@@ -59,8 +78,8 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def claims(self, node: Node) -> bool: ...
 
-    def prepare(self, program: Program, input_strides: Sequence[Shape | None]) -> Program:
-        """Rewrite the nodes that it claims into forms that it runs better."""
+    def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
+        """Rewrite the nodes that it has been given into forms that it runs better."""
         return program
 
     @abc.abstractmethod
@@ -73,3 +92,29 @@ class Executor(abc.ABC):
         `needed` are the buffers that are read outside the region that fills them.
         """
         return {}
+
+
+def missing_gpu() -> str | None:
+    return "there is no CUDA GPU" if torch.version.hip or not torch.cuda.is_available() else None
+
+
+def is_fusible(node: Node, device_type: str) -> bool:
+    """Whether a node is of the kind that the fusing executors take."""
+    if node.prim.kind is Kind.LIBRARY or node.output.device.type != device_type:
+        return False
+    if any(0 in value.shape for value in (*node.inputs, node.output)):
+        return False
+    if node.prim is P.transfer:  # A number on the host becomes an argument of the kernel.
+        (source,) = node.inputs
+        is_view = source.node is not None and source.node.prim.kind is Kind.VIEW
+        return source.device.type == "cpu" and source.rank == 0 and not is_view
+    if node.prim in (P.pow, P.atan2):
+        return node.output.dtype.is_floating_point
+    return node.prim is not P.cat or len(node.inputs) <= _MOST_PIECES
+
+
+def name_after_ops(nodes: Sequence[Node]) -> str:
+    """A name from the user's ops. Only letters, digits and underscores get into generated source."""
+    computed = [node for node in nodes if node.prim.kind not in (Kind.VIEW, Kind.SOURCE)]
+    ops = {re.sub(r"[^A-Za-z0-9]+", "_", node.origin.op).strip("_")[:28] for node in computed or nodes}
+    return "_".join(["fused", *sorted(ops - {"", "to", "float"})[:5]])

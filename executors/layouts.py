@@ -41,7 +41,7 @@ def suits(node: Node, position: int, layout: Strided) -> bool:
     if node.prim is P.matmul:
         return position == 2 or is_matrix(layout)
     if node.prim in _ATTENTION:
-        is_bias = position == (3 if node.prim is P.attention else 8)
+        is_bias = position == len(node.inputs) - len(P.attended(node)) + 3
         stretched = any(stride == 0 and size != 1 for size, stride in zip(layout.shape, layout.strides))
         return (layout.strides[-1] == 1 or layout.shape[-1] == 1) and (is_bias or not stretched)
     return True
@@ -50,25 +50,25 @@ def suits(node: Node, position: int, layout: Strided) -> bool:
 def library_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
     """The strides that a library gives its results, where they follow from its operands'."""
     if node.prim in _ATTENTION:
-        if node.params["kernel"] == "efficient" or (node.params["kernel"], node.prim) == (
-            "cpu",
-            _ATTENTION[1],
-        ):
-            orders: list[Sequence[int]] = [(0, 2, 1, 3)] * 3
-        else:
-            first = 0 if node.prim is P.attention else 5
-            models = zip(node.inputs[first : first + 3], operands[first:])
-            orders = [memory_order(value.shape, strides) for value, strides in models if strides]
-        orders = [*orders[: 1 if node.prim is P.attention else 3], range(4), range(4), range(4)]
-        return [
-            () if x.type.opaque else dense_strides(x.shape, order) for x, order in zip(node.outputs, orders)
-        ]
+        return _attention_strides(node, operands)
     if node.prim in (P.convolution, P.convolution_backward):
         rank = node.output.rank
         channels_last = (0, *range(2, rank), 1)
         orders = [memory_order(x.shape, s) for x, s in zip(node.inputs, operands) if s and x.rank == rank]
         return [dense_strides(node.output.shape, channels_last if channels_last in orders else range(rank))]
     return None
+
+
+def _attention_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape]:
+    """Results lie like the query, key and value, or for some kernels with positions outside heads."""
+    attended, kernel = P.attended(node), node.params["kernel"]
+    fixed = kernel == "efficient" or (kernel == "cpu" and node.prim is P.attention_backward)
+    models = zip(attended[:3], operands[-len(attended) :])
+    orders = [
+        (0, 2, 1, 3) if fixed or not strides else memory_order(x.shape, strides) for x, strides in models
+    ]
+    orders = [(*(dim for dim in order if dim != 3), 3) for order in orders] + [(0, 1, 2, 3)]
+    return [() if x.type.opaque else dense_strides(x.shape, order) for x, order in zip(node.outputs, orders)]
 
 
 def natural_strides(program: Program, input_strides: Sequence[Shape | None]) -> dict[Value, Shape]:

@@ -10,6 +10,7 @@ from fusionbackend.executors.codegen import FunctionWriter, PassFunction, load_s
 from fusionbackend.executors.fusion import fuse
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.rescue import Rescue
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.sizes import Shape
@@ -46,10 +47,11 @@ def compile_pass(
     on_failure: Callable[[ExecutorFailure], None],
 ) -> CompiledPass:
     """Each node goes to the first executor that claims it, and to the next if that one then fails."""
-    for executor in executors:
-        program = executor.prepare(program, input_strides)
-    verify(program)
     refused: set[tuple[Executor, Node]] = set()
+    for executor in executors[:-1]:
+        if owned := {node for node in program.nodes if _owner(node, executors, refused) is executor}:
+            program = executor.prepare(program, input_strides, owned)
+    verify(program)
     while True:
         owners = {node: _owner(node, executors, refused) for node in program.nodes}
         placement = Placement(
@@ -70,7 +72,15 @@ def compile_pass(
             on_failure(failure)
             refused.update((failure.region.executor, node) for node in failure.region.nodes)
 
+    def hand_over(
+        region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]
+    ) -> PassFunction:
+        on_failure(ExecutorFailure(region, error))
+        later = executors[executors.index(region.executor) + 1 :]
+        return compile_pass("rescued", part, strides, later, on_failure).run
+
     writer = FunctionWriter(placement)
+    writer.namespace["rescue"] = Rescue(writer, hand_over)
     source = writer.write(name, regions)
     run = _in_clean_state(load_source(source, name, writer.namespace), writer.gpu)
     strides = [placement.strides_of(value) for value in program.outputs]

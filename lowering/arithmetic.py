@@ -206,6 +206,16 @@ def minimum(a: Size, b: Size) -> Size:
     return compound("min", a, b, None if first is None or second is None else min(first, second))
 
 
+def power_of_two(size: Size, at_least: int) -> Size:
+    """The least power of two that is not below either argument."""
+    return compound("pow2", size, at_least, at_least)
+
+
+def comparison_margin(op: str, a: Size, b: Size) -> Size | None:
+    """What is non-negative exactly where the comparison named `op` holds."""
+    return {"ge": a - b, "gt": a - b - 1, "le": b - a, "lt": b - a - 1}.get(op)
+
+
 def _rejoin_digits(size: Size) -> Size | None:
     """Undo one split of an index into `a // n` and `a % n`, if the sum holds both halves."""
     coefficients, _ = linear_form(size)

@@ -1,4 +1,4 @@
-"""One calling convention for torch's fused attention kernels."""
+"""The attention primitives on torch's fused kernels, which each have a convention of their own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,11 @@ aten = torch.ops.aten
 
 # The kernels load 16 bytes at a time.
 _ALIGNMENT = 16
+# Finite, so that a query which sees no key gives no NaN.
+_HIDDEN = torch.finfo(torch.float16).min
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy of it whose rows are contiguous and start on aligned addresses."""
     unit = _ALIGNMENT // x.element_size()
     *outer, inner = x.stride()
@@ -24,23 +26,54 @@ def _aligned(x: Tensor) -> Tensor:
     return padded[..., :width].copy_(compact).expand(x.shape)
 
 
-def _prepared(operands: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    q, k, v, *bias = operands
-    q, k, v = (_aligned(x if all(x.stride()) else x.contiguous()) for x in (q, k, v))
-    return q, k, v, bias[0] if bias else None
+def unstretched(x: Tensor) -> Tensor:
+    return aligned(x if all(x.stride()) else x.contiguous())
 
 
-def _bias_for(kernel: str, bias: Tensor | None) -> Tensor | None:
-    if bias is None or kernel == "cpu":
-        return bias
-    return _aligned(bias) if kernel == "efficient" or bias.stride(-1) != 1 or bias.data_ptr() % 16 else bias
+def laid_out_like(g: Tensor, out: Tensor) -> Tensor:
+    """Torch caches cuDNN's plans without the cotangent's strides, so it always gets the output's."""
+    fits = g.stride() == out.stride() and not g.data_ptr() % _ALIGNMENT
+    return g if fits else torch.empty_like(out).copy_(g)
+
+
+def is_from_cudnn(row_sums: Tensor) -> bool:
+    """Only cuDNN gives the log-sum-exp a trailing dimension."""
+    return row_sums.dim() == 4
+
+
+def _prepared(
+    operands: Sequence[Tensor], kernel: str, extras: Sequence[str], window: int | None
+) -> tuple[str, Tensor, Tensor, Tensor, Tensor | None]:
+    """The kernel to use and its operands. Torch's kernels take lengths and windows only as a bias."""
+    q, k, v = map(unstretched, operands[:3])
+    named = dict(zip(extras, operands[3:]))
+    bias = named.get("bias")
+    hidden = []
+    if "key_lengths" in named:
+        hidden.append(torch.arange(k.shape[2], device=q.device) >= named["key_lengths"].view(-1, 1, 1, 1))
+    if window:
+        hidden.append(q.new_ones((1, 1, q.shape[2], k.shape[2]), dtype=torch.bool).tril_(-window))
+    for each in hidden:
+        bias = torch.where(each, _HIDDEN, q.new_zeros(()) if bias is None else bias)
+    if bias is not None and kernel in ("flash", "efficient"):
+        kernel, bias = "efficient", aligned(bias.expand(*q.shape[:3], k.shape[2]))
+    elif bias is not None and kernel == "cudnn" and (bias.stride(-1) != 1 or bias.data_ptr() % _ALIGNMENT):
+        bias = aligned(bias)
+    if kernel == "efficient" and k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return kernel, q, k, v, bias
 
 
 def forward(
-    *operands: Tensor, kernel: str, dropout: float, causal: bool, scale: float | None
-) -> Sequence[Tensor | None]:
-    q, k, v, bias = _prepared(operands)
-    bias = _bias_for(kernel, bias)
+    *operands: Tensor,
+    kernel: str,
+    extras: Sequence[str],
+    dropout: float,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+) -> Sequence[Any]:
+    kernel, q, k, v, bias = _prepared(operands, kernel, extras, window)
     if kernel == "cpu":
         run = aten._scaled_dot_product_flash_attention_for_cpu.default
         return (*run(q, k, v, dropout, causal, attn_mask=bias, scale=scale), None, None)
@@ -56,35 +89,34 @@ def forward(
 
 
 def backward(
-    g: Tensor,
-    out: Tensor,
-    row_sums: Tensor,
-    seed: Tensor,
-    offset: Tensor,
-    *operands: Tensor,
-    kernel: str,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    bias_gradient: bool,
+    g: Tensor, out: Tensor, row_sums: Tensor, *rest: Tensor, bias_gradient: bool, **settings: Any
 ) -> Sequence[Tensor]:
-    q, k, v, bias = _prepared(operands)
-    bias = _bias_for(kernel, bias)
-    # cuDNN's plans are cached without the cotangent's strides, so it always gets the output's.
-    if g.stride() != out.stride() or g.data_ptr() % _ALIGNMENT:
-        g = torch.empty_like(out).copy_(g)
+    seed, offset, *operands = rest
+    dropout, causal, scale = settings["dropout"], settings["causal"], settings["scale"]
+    if is_from_cudnn(row_sums) and settings["kernel"] != "cudnn":  # The cudnn executor ran forward.
+        if dropout and bias_gradient:
+            raise RuntimeError("only cuDNN can repeat the dropout of an attention that it ran forward")
+        if dropout:
+            settings["kernel"] = "cudnn"
+        else:
+            out, row_sums, seed, offset = forward(*operands, **settings)
+    kernel, q, k, v, bias = _prepared(operands, settings["kernel"], settings["extras"], settings["window"])
+    g = laid_out_like(g, out)
     lengths = (None, None, q.shape[2], k.shape[2])
-    rest: tuple[Any, ...]
+    arguments: tuple[Any, ...]
     if kernel == "cpu":
         run = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         return run(g, q, k, v, out, row_sums, dropout, causal, attn_mask=bias, scale=scale)
     if kernel == "efficient":
         run = aten._scaled_dot_product_efficient_attention_backward.default
-        rest = (bias, out, row_sums, seed, offset, dropout, [True, True, True, bias_gradient], causal)
+        arguments = (bias, out, row_sums, seed, offset, dropout, [True, True, True, bias_gradient], causal)
     elif kernel == "flash":
         run = aten._scaled_dot_product_flash_attention_backward.default
-        rest = (out, row_sums, *lengths, dropout, causal, seed, offset)
+        arguments = (out, row_sums, *lengths, dropout, causal, seed, offset)
     else:
         run = aten._scaled_dot_product_cudnn_attention_backward.default
-        rest = (out, row_sums, seed, offset, bias, *lengths, dropout, causal)
-    return run(g, q, k, v, *rest, scale=scale)[: 4 if bias_gradient else 3]
+        arguments = (out, row_sums, seed, offset, bias, *lengths, dropout, causal)
+    gradients = list(run(g, q, k, v, *arguments, scale=scale)[: 3 + bias_gradient])
+    if k.shape[1] != operands[1].shape[1]:
+        gradients[1:3] = (x.unflatten(1, (operands[1].shape[1], -1)).sum(2) for x in gradients[1:3])
+    return gradients

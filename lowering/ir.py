@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -278,6 +278,36 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
         if node in needed:
             needed.update(operand.node for operand in node.inputs)
     return [node for node in nodes if node in needed]
+
+
+def ancestry(roots: Sequence[Node], boundary: Container[Value]) -> list[Node]:
+    """The roots and the nodes between them and `boundary`, each after its operands' producers."""
+    ordered: dict[Node, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        node = pending[-1]
+        missing = [x.node for x in node.inputs if x.node and x not in boundary and x.node not in ordered]
+        if missing:
+            pending += reversed(missing)
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+def rewrite(program: Program, rule: Callable[[Node, list[Value]], Sequence[Value] | None]) -> Program:
+    """A copy of a program whose gradients are already derived, with some nodes replaced.
+
+    `rule` gets each node and its operands in the copy, and returns its results, or None to keep it.
+    """
+    builder = Builder(values_only=True)
+    values = {value: builder.input(value.type) for value in program.inputs}
+    for node in program.nodes:
+        builder.origin = node.origin
+        if results := rule(node, [values[operand] for operand in node.inputs]):
+            values.update(zip(node.outputs, results, strict=True))
+        else:
+            builder.replay(node, values)
+    return builder.finish((values[value] for value in program.outputs), program.symbols)
 
 
 def users_of(program: Program) -> dict[Value, list[Node]]:

@@ -1,4 +1,4 @@
-"""The thread's state that changes what an op does: grad mode, autocast and the choice of attention kernels."""
+"""The state that changes what an op does: grad mode, autocast and the choice of attention kernels."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import row_major_strides
 from fusionbackend.lowering.autodiff import active_values, differentiate
-from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes
+from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes, rewrite
 from fusionbackend.lowering.saving import choose_saved
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import densified
@@ -92,6 +92,11 @@ class Passes:
         places = {key: place for place, key in enumerate(outputs)}
         program = _with_copies_hoisted(builder.finish(outputs.values(), source.symbols))
         return program, [places.get(key) for key in keys]
+
+
+def without_gradients(program: Program) -> Program:
+    """The program less the nodes that only steer gradients."""
+    return rewrite(program, lambda node, operands: None)
 
 
 def _own_buffer(value: Value, strides: Shape | None = None) -> Value:

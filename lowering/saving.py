@@ -61,7 +61,7 @@ def choose_saved(
         return max(value.likely_bytes, 1) * (1 if written_anyway else 2)
 
     # Each value is an edge from (value, "made") to (value, "usable"); cutting it saves the value.
-    graph = nx.DiGraph()
+    graph: nx.DiGraph = nx.DiGraph()
     graph.add_nodes_from(("forward", "backward"))
     free_inputs: dict[Value, None] = {}
     seen = dict.fromkeys(needed)

@@ -20,7 +20,7 @@ memoised = lru_cache(maxsize=1 << 15)
 
 @dataclass(frozen=True)
 class Atom:
-    """A symbol, or one of `//`, `%`, `max` and `min` applied to two expressions."""
+    """A symbol, or one of `//`, `%`, `max`, `min` and `pow2` applied to two expressions."""
 
     op: str
     args: tuple[Size, ...]
@@ -179,13 +179,17 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "%": lambda a, b: a % b,
     "max": max,
     "min": min,
+    "pow2": lambda a, b: 1 << (max(a, b) - 1).bit_length(),
 }
 
 
 def compound(op: str, a: Size, b: Size, low: Size | None = None, high: Size | None = None) -> Expr:
     """An atom as it stands; `arithmetic` has the constructors that simplify."""
-    text = f"{op}({a}, {b})" if op.isalpha() else f"({_grouped(a)} {op} {_grouped(b)})"
-    likely = _OPERATORS[op](hint(a), hint(b)) if op.isalpha() or hint(b) else 0
+    divides = op in ("//", "%")
+    text = f"({_grouped(a)} {op} {_grouped(b)})" if divides else f"{op}({a}, {b})"
+    if op == "pow2":
+        text = f"(1 << (max({a}, {b}) - 1).bit_length())"
+    likely = 0 if divides and not hint(b) else _OPERATORS[op](hint(a), hint(b))
     return of_atom(Atom(op, (a, b), text, likely, low, high, is_index(a) or is_index(b)))
 
 

@@ -153,6 +153,11 @@ def current_raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail as a kernel's own assertion does, without waiting for the device."""
+    torch._assert_async(condition, message)
+
+
 def release_saved_tensors(ctx: Any) -> None:
     """Drop autograd's references, unless the graph is being retained."""
     ctx.maybe_clear_saved_tensors()

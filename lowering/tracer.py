@@ -132,12 +132,12 @@ class Tracer:
             self._write(slots[call.args[position]].alias, value, with_grad=False)
         if in_place:
             targets = leaves(call.args[0], Slot)
-            for target, value in zip(targets, results, strict=True):
-                assert value
-                if value.dtype.is_floating_point and call.grad_enabled:
+            for target, new in zip(targets, results, strict=True):
+                assert new
+                if new.dtype.is_floating_point and call.grad_enabled:
                     # Even an op that ignores the old value leaves it a gradient of zeros.
-                    value = P.overwrite(value, self.read(slots[target].alias))
-                self._write(slots[target].alias, value, call.grad_enabled)
+                    new = P.overwrite(new, self.read(slots[target].alias))
+                self._write(slots[target].alias, new, call.grad_enabled)
             return
         for slot, meta, result in zip(call.results, call.metas, results):
             if slot and meta and result:
@@ -166,7 +166,7 @@ class Tracer:
     def _lower(
         self, call: AtenCall, op: Any, args: Any, kwargs: Any
     ) -> tuple[list[Value | None], dict[int, Value]]:
-        types = [meta and meta.type for meta in call.metas]
+        types = [meta.type if meta else None for meta in call.metas]
         context = aten.Call(self.builder, types, self.host_float, self.random)
         returned = aten.lowering_of(op)(context, *args, **kwargs)
         results = returned if isinstance(returned, tuple | list) else [returned]

@@ -24,7 +24,7 @@ COLUMNS = {
     "launches": "launches",
     "peak_gib": "peak GiB",
     "first_step_s": "first s",
-    "error": "error",
+    "error_ratio": "error",
 }
 
 
@@ -76,6 +76,10 @@ class Contender:
         self._process.kill()
 
 
+def is_inaccurate(row: dict[str, Any]) -> bool:
+    return bool(row.get("error_ratio", 0) > 2)
+
+
 def format_row(row: dict[str, Any]) -> str:
     start = f"{row['workload']:<21}{row['backend']:<22}"
     if "failure" in row:
@@ -85,7 +89,7 @@ def format_row(row: dict[str, Any]) -> str:
         "-" if v is None else str(v) if isinstance(v, int) else f"{v:.3f}" if v < 10 else f"{v:.1f}"
         for v in values
     ]
-    return start + "".join(f"{cell:>10}" for cell in cells)
+    return start + "".join(f"{cell:>10}" for cell in cells) + "  INACCURATE" * is_inaccurate(row)
 
 
 def measure(workloads: list[str], arguments: argparse.Namespace) -> list[dict[str, Any]]:
@@ -178,7 +182,8 @@ def main() -> int:
         rows += measure(arguments.workloads[start : start + arguments.together], arguments)
         if arguments.json:
             arguments.json.write_text(json.dumps(rows, indent=2))
-    return any("failure" in row and row["backend"].startswith("fusionbackend") for row in rows)
+    ours = [row for row in rows if row["backend"].startswith("fusionbackend")]
+    return any("failure" in row or is_inaccurate(row) for row in ours)
 
 
 if __name__ == "__main__":

@@ -154,10 +154,13 @@ class Analysis:
         self.exit_mode = Mode.current()
 
     def _is_item_of_tuple(self, node: fx.Node) -> bool:
-        source, index = node.args
+        source = node.args[0]
+        is_computed = isinstance(source, fx.Node) and source in self.facts
         return (
-            source in self.facts and isinstance(self._values[source], tuple | list) and isinstance(index, int)
-        )  # type: ignore[index]
+            is_computed
+            and _takes_an_item(node)
+            and isinstance(self._values[node.all_input_nodes[0]], tuple | list)
+        )
 
     def _visit_item(self, node: fx.Node) -> None:
         (source,), index = node.all_input_nodes, node.args[1]

@@ -9,7 +9,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     interpreter.install()
 
-from harness import Target  # noqa: E402
+from harness import Target, needs  # noqa: E402
 
 import fusionbackend  # noqa: E402
 
@@ -21,7 +21,10 @@ CPU_TRITON = pytest.param(
     id="cpu-triton",
     marks=pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU in this process"),
 )
-GPU_TRITON = pytest.param(Target("cuda", "triton"), id="gpu-triton", marks=pytest.mark.gpu)
+GPU_TRITON = pytest.param(Target("cuda", "cudnn,triton"), id="gpu-triton", marks=pytest.mark.gpu)
+GPU_NVFUSER = pytest.param(
+    Target("cuda", "cudnn,nvfuser"), id="gpu-nvfuser", marks=[pytest.mark.gpu, needs("nvfuser_direct")]
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -47,7 +50,7 @@ def fresh(monkeypatch, kernel_cache):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[CPU_TORCH, CPU_TRITON, GPU_TRITON])
+@pytest.fixture(params=[CPU_TORCH, CPU_TRITON, GPU_TRITON, GPU_NVFUSER])
 def target(request):
     """Every executor that runs general primitives."""
     return request.param
@@ -55,6 +58,11 @@ def target(request):
 
 @pytest.fixture(params=[CPU_TRITON, GPU_TRITON])
 def triton(request):
+    return request.param
+
+
+@pytest.fixture(params=[CPU_TRITON, GPU_TRITON, GPU_NVFUSER])
+def fuser(request):
     return request.param
 
 

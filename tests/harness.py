@@ -1,11 +1,17 @@
 """Runs a function in eager and compiled, and compares all that a user could observe."""
 
 import copy
+import importlib.util
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import fusionbackend
+
+
+def needs(package):
+    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"needs {package}")
 
 
 @dataclass(frozen=True)
@@ -36,11 +42,11 @@ class Target:
         assert got.pop("facts") == want.pop("facts")
         torch.testing.assert_close(got, want, equal_nan=True, **(tolerance or {"rtol": 1e-4, "atol": 2e-5}))
 
-    def check_accuracy(self, function, *args, **settings):
+    def check_accuracy(self, function, *args, compiled=None, **settings):
         """In low precision, the error against float64 must be at most twice eager's."""
         wide = [a.detach().double().requires_grad_(a.requires_grad) if _is_float(a) else a for a in args]
         runs = (
-            observe(self.compile(function, **settings), args),
+            observe(compiled or self.compile(function, **settings), args),
             observe(function, args),
             observe(function, wide),
         )

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
-from benchmarking.worker import worst_error
+from benchmarking.worker import error_ratio
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -29,11 +29,12 @@ def test_benchmark_checks_and_times(tmp_path):
     run("benchmark.py", *work, "--json", tmp_path / "rows.json")
     eager, ours = json.loads((tmp_path / "rows.json").read_text())
     assert (eager["backend"], ours["backend"]) == ("eager", "fusionbackend")
-    assert ours["error"] < 0.05
+    assert ours["error_ratio"] < 2
     assert {"step_ms", "first_step_s"} <= eager.keys() & ours.keys()
 
 
 def test_benchmark_check_sees_one_wrong_gradient_among_many():
     right = [torch.ones(100), torch.full((2,), 0.5), torch.ones(100)]
-    assert worst_error([right[0], -right[1], right[2]], right) == 2
-    assert worst_error([right[0] * float("nan"), *right[1:]], right) == float("inf")
+    assert error_ratio(right, right, right) == 0
+    assert error_ratio([right[0], right[1] * 1.05, right[2]], right, right) > 2
+    assert error_ratio([right[0] * float("nan"), *right[1:]], right, right) == float("inf")

@@ -3,7 +3,7 @@
 import torch
 
 from fusionbackend.executors.codegen import FunctionWriter
-from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.interface import Executor, LibraryCall, Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
@@ -11,13 +11,7 @@ from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.strides import with_strides
 
 
-class TorchCall(Region):
-    def __init__(self, executor: Executor, node: Node, placement: Placement) -> None:
-        self.executor = executor
-        self.name = node.prim.name
-        self.roots = [node]
-        self.reads = dict.fromkeys(map(placement.buffer_of, node.inputs))
-
+class TorchCall(LibraryCall):
     def emit(self, writer: FunctionWriter) -> None:
         (node,) = self.roots
         if node.prim is P.matmul:

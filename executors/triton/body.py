@@ -179,7 +179,7 @@ class Body:
             return functools.reduce(lambda a, b: self.terms.pointwise(op, [a, b], a.dtype), operands)
 
         if node.prim is not P.softmax_stats:
-            return [combine({P.sum: "add", P.amax: "maximum", P.amin: "minimum"}[node.prim], items)]
+            return [combine({"sum": "add", "amax": "maximum", "amin": "minimum"}[node.prim.name], items)]
         peak = self._finite(combine("maximum", items))
         return [peak, combine("add", [self.terms.pointwise("exp_below", [x, peak], x.dtype) for x in items])]
 

@@ -3,12 +3,12 @@
 import functools
 import importlib.util
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.triton import compiler, rewrites
 from fusionbackend.executors.triton.formulas import formula
@@ -19,8 +19,6 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.sizes import Shape
 
-# Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
-_MOST_PIECES = 8
 # The processor count that kernels are planned for where there is no GPU to ask.
 _ASSUMED_PROCESSORS = 132
 
@@ -35,9 +33,7 @@ class TritonExecutor(Executor):
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed"
-        if self._device_type == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
-            return "there is no CUDA GPU"
-        return None
+        return missing_gpu() if self._device_type == "cuda" else None
 
     @functools.cached_property
     def _device_type(self) -> str:
@@ -53,26 +49,17 @@ class TritonExecutor(Executor):
         return torch.cuda.get_device_properties(gpu).multi_processor_count if on_gpu else _ASSUMED_PROCESSORS
 
     def claims(self, node: Node) -> bool:
-        prim, result = node.prim, node.output
-        if prim.kind is Kind.LIBRARY or result.device.type != self._device_type:
+        if not is_fusible(node, self._device_type):
             return False
-        if any(0 in value.shape for value in (*node.inputs, result)):
-            return False
-        if prim is P.transfer:  # A number on the host becomes an argument of the kernel.
-            (source,) = node.inputs
-            is_view = source.node is not None and source.node.prim.kind is Kind.VIEW
-            return source.device.type == "cpu" and source.rank == 0 and not is_view
-        if prim is P.scatter:
-            summable = not node.params["accumulate"] or result.dtype.itemsize >= 4
+        if node.prim is P.scatter:
+            summable = not node.params["accumulate"] or node.output.dtype.itemsize >= 4
             return summable and not torch.are_deterministic_algorithms_enabled()
-        if prim.kind is Kind.POINTWISE and prim is not P.convert:
-            return formula(prim.name, node.inputs[-1].dtype) is not None
-        return prim is not P.cat or len(node.inputs) <= _MOST_PIECES
+        if node.prim.kind is Kind.POINTWISE and node.prim is not P.convert:
+            return formula(node.prim.name, node.inputs[-1].dtype) is not None
+        return True
 
-    def prepare(self, program: Program, input_strides: Sequence[Shape | None]) -> Program:
-        if not any(map(self.claims, program.nodes)):
-            return program
-        return rewrites.prepare(program, input_strides, self.claims, self._processors(program))
+    def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
+        return rewrites.prepare(program, input_strides, owned, self._processors(program))
 
     def region(self, root: Node, placement: Placement) -> Region:
         return Kernel(self, [Root(root, placement)])

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Collection, Sequence
 
 from fusionbackend.executors.codegen import FunctionWriter
-from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.interface import Executor, Region, name_after_ops
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.triton import schedule as tuning
 from fusionbackend.executors.triton.body import Body, Domain, iterated, own_domain
 from fusionbackend.executors.triton.launcher import Launcher
 from fusionbackend.executors.triton.source import KernelSource, write_kernel
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.sizes import Size, hint
 
 _MOST_ROOTS = 24
@@ -59,12 +58,7 @@ class Kernel(Region):
 
     @functools.cached_property
     def name(self) -> str:  # type: ignore[override]
-        """Named after the user's ops. Only letters, digits and underscores get into the source."""
-        computed = [node for node in self.nodes if node.prim.kind not in (Kind.VIEW, Kind.SOURCE)]
-        ops = {
-            re.sub(r"[^A-Za-z0-9]+", "_", node.origin.op).strip("_")[:24] for node in computed or self.roots
-        }
-        return "_".join(["fused", *sorted(ops - {"", "to", "float"})[:5]])
+        return name_after_ops(self.nodes)
 
     @property
     def source(self) -> str | None:
@@ -103,8 +97,10 @@ class Kernel(Region):
         body = self._body(self.domain, needed)
         if not self.fixed_domain and (tiled := tuning.elementwise_domain(body)) != self.domain:
             body = self._body(tiled, needed)
-        strips = max((store.buffer.shape[0] for store in body.stores if store.mode == "strip"), default=0)
-        schedule = tuning.choose_schedule(body, hint(strips), processors)
+        strips = max(
+            (hint(store.buffer.shape[0]) for store in body.stores if store.mode == "strip"), default=0
+        )
+        schedule = tuning.choose_schedule(body, strips, processors)
         if schedule.looped:
             body = self._body(body.domain, needed, looped=True)
         self.generated = write_kernel(self.name, body, schedule)
@@ -118,12 +114,12 @@ class Kernel(Region):
 
     def emit(self, writer: FunctionWriter) -> None:
         generated = self.generated
-        for root in self.roots:
-            for value in root.outputs:
-                if root.prim is P.scatter:
-                    writer.line(f"{writer.name(value)} = {writer.name(root.inputs[0])}")
-                elif value in generated.buffers:
-                    writer.allocate(value)
+        results = [value for root in self.roots for value in root.outputs if value in generated.buffers]
+        for value in results:
+            if scatter := value.made_by(P.scatter):
+                writer.line(f"{writer.name(value)} = {writer.name(scatter.inputs[0])}")
+            else:
+                writer.allocate(value)
         scalars = [writer.literal(size) for size in generated.sizes]
         scalars += [f"{writer.name(value)}.item()" for value in generated.host_scalars]
         arguments = [
@@ -136,7 +132,7 @@ class Kernel(Region):
             arguments.append(f"({''.join(f'{scalar}, ' for scalar in scalars)})")
         if traits:
             arguments.append(writer.once(traits, "traits"))
-        writer.line(f"{writer.bind(self.launcher, self.name)}({', '.join(arguments)})")
+        writer.attempt(self, self.launcher, self.name, ", ".join(arguments), results, returned=False)
 
 
 def _misfit(members: Sequence[Root], domain: Domain) -> str | None:

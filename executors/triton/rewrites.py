@@ -1,6 +1,6 @@
 """Rewrites that give reductions and scatters a form that fills the GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
 
 from fusionbackend.executors.layouts import natural_strides
 from fusionbackend.executors.placement import unrolled_length
@@ -8,31 +8,26 @@ from fusionbackend.executors.triton import schedule as tuning
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import ceil_div, exact_quotient, row_major_strides
 from fusionbackend.lowering.dtypes import highest, lowest
-from fusionbackend.lowering.ir import Builder, Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
 from fusionbackend.lowering.sizes import Shape, Size, hint, product
 from fusionbackend.lowering.strides import memory_order
 
 
 def prepare(
-    program: Program, input_strides: Sequence[Shape | None], claims: Callable[[Node], bool], processors: int
+    program: Program, input_strides: Sequence[Shape | None], owned: Set[Node], processors: int
 ) -> Program:
     natural = natural_strides(program, input_strides)
-    builder = Builder(values_only=True)
-    values = {value: builder.input(value.type) for value in program.inputs}
-    for node in program.nodes:
-        builder.origin = node.origin
-        results = None
-        if node.prim is P.scatter and claims(node):
+
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        if node in owned and node.prim is P.scatter:
             # The kernel updates its base in place, so the base needs a buffer of its own.
-            base, *rest = (values[operand] for operand in node.inputs)
-            results = [P.scatter(P.copy(base, strides=row_major_strides(base.shape)), *rest, **node.params)]
-        elif node.prim.kind is Kind.REDUCTION and claims(node):
-            results = _in_two_stages(node, values[node.inputs[0]], natural[node.inputs[0]], processors)
-        if results:
-            values.update(zip(node.outputs, results))
-        else:
-            builder.replay(node, values)
-    return builder.finish((values[value] for value in program.outputs), program.symbols)
+            base, *rest = operands
+            return [P.scatter(P.copy(base, strides=row_major_strides(base.shape)), *rest, **node.params)]
+        if node in owned and node.prim.kind is Kind.REDUCTION:
+            return _in_two_stages(node, operands[0], natural[node.inputs[0]], processors)
+        return None
+
+    return rewrite(program, rule)
 
 
 def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> list[Value] | None:

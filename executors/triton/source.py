@@ -358,7 +358,8 @@ class _Printer:
             case "uniform":
                 block, word, stream = term.data
                 number = self.streams.setdefault(stream, f"stream{len(self.streams)}")
-                return f"fb.uniform({args[0]}, {self._tensor(block, True)}, {self._tensor(word, True)}, {number})"
+                position = f"{self._tensor(block, shifts=True)}, {self._tensor(word, shifts=True)}"
+                return f"fb.uniform({args[0]}, {position}, {number})"
             case "item":
                 return f"{args[0]}[{term.data}]"
             case "convert":

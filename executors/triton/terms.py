@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusionbackend.lowering.arithmetic import linear_form, nonnegative
+from fusionbackend.lowering.arithmetic import comparison_margin, linear_form, nonnegative
 from fusionbackend.lowering.dtypes import LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.sizes import Expr, Size, index_symbol, symbols_of
 
@@ -144,8 +144,8 @@ class Terms:
             return None
         if op in _INDEX_ARITHMETIC and (isinstance(a, int) or isinstance(b, int) or op == "sub"):
             return self.index(_INDEX_ARITHMETIC[op](a, b))
-        margins = {"ge": a - b, "gt": a - b - 1, "le": b - a, "lt": b - a - 1}
-        return self.is_nonnegative(margins[op]) if op in margins else None
+        margin = comparison_margin(op, a, b)
+        return None if margin is None else self.is_nonnegative(margin)
 
 
 def reachable(roots: Iterable[Term], known: Iterable[Term] = ()) -> list[Term]:

@@ -45,7 +45,8 @@ def convolution(call: Call, x: Value, weight: Value, bias: Value | None, *settin
 
 def _attend(kernel: str, *operands: Value | None, dropout: float, causal: bool, scale: float | None) -> Value:
     given = [operand for operand in operands if operand]
-    return P.attention(*given, kernel=kernel, dropout=static(dropout), causal=causal, scale=static(scale))
+    settings = {"dropout": static(dropout), "causal": causal, "window": None, "scale": static(scale)}
+    return P.attention(*given, kernel=kernel, extras=("bias",) * (len(given) - 3), **settings)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default, used_results=1)

@@ -1,7 +1,10 @@
 """Scaled dot-product attention, forward and backward.
 
-`kernel` names the fused kernel that eager chose for these operands. Forward hands backward three
-opaque values: the log-sum-exp and the two parts of the dropout state.
+Query, key and value are (batch, head, position, channel); key and value may have fewer heads.
+`extras` names the operands that follow them: an additive "bias", and "key_lengths" and
+"query_lengths" as one int32 for each batch entry. Results past a query length are unspecified.
+`kernel` is the fused kernel that eager chose. Forward hands backward three opaque values: the
+log-sum-exp and the two parts of the dropout state.
 """
 
 from collections.abc import Sequence
@@ -13,18 +16,19 @@ from fusionbackend.lowering import attention_kernels
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
 from fusionbackend.lowering.unsupported import Unsupported
 
+# How many operands of a backward come before the query.
+_STATE = 5
+
 
 class Attention(Primitive):
-    """Operands: query, key and value as (batch, head, position, channel), and an optional additive bias."""
-
     kind = Kind.LIBRARY
     shareable = False
 
     def infer(
-        self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType, **_: Any
+        self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType, extras: Sequence[str], **_: Any
     ) -> list[TensorType]:
         require(len(q.shape) == len(k.shape) == len(v.shape) == 4, "the operands are not 4-d")
-        require(q.dtype == k.dtype == v.dtype, "the operands differ in dtype")
+        require(q.dtype == k.dtype == v.dtype and len(rest) == len(extras), "the operands do not fit")
         row_sums = TensorType(q.shape[:3], torch.float32, q.device, opaque=True)
         state = TensorType((), torch.int64, q.device, opaque=True)
         return [q.with_shape((*q.shape[:3], v.shape[3])), row_sums, state, state]
@@ -43,7 +47,7 @@ class Attention(Primitive):
         gradients = g.builder.apply(
             attention_backward, operands, {**settings, "bias_gradient": bias_gradient}
         )
-        return [*gradients, None][: len(primal.inputs)]
+        return [*gradients, *[None] * (len(primal.inputs) - len(gradients))]
 
 
 class AttentionBackward(Primitive):
@@ -52,10 +56,15 @@ class AttentionBackward(Primitive):
     kind = Kind.LIBRARY
 
     def infer(self, *operands: TensorType, bias_gradient: bool, **_: Any) -> list[TensorType]:
-        return list(operands[5 : 9 if bias_gradient else 8])
+        return list(operands[_STATE:][: 3 + bias_gradient])
 
     def reference(self, *operands: torch.Tensor, **settings: Any) -> Sequence[torch.Tensor]:
         return attention_kernels.backward(*operands, **settings)
+
+
+def attended(node: Node) -> Sequence[Value]:
+    """The query, key, value and extras of an attention node, forward or backward."""
+    return node.inputs[_STATE * (node.prim is attention_backward) :]
 
 
 attention = Attention("attention")

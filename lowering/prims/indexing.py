@@ -84,7 +84,7 @@ class Pick(Primitive):
 
     def fold_values(self, x: Value, index: Value, dim: int) -> Value | None:
         cast = x.made_by(P.convert)
-        return cast and P.convert(pick(cast.inputs[0], index, dim=dim), x.dtype)
+        return P.convert(pick(cast.inputs[0], index, dim=dim), x.dtype) if cast else None
 
 
 def _is_shifted_row(x: Value, dim: int) -> bool:

@@ -206,7 +206,7 @@ def _sigmoid_partial(g: Value, y: Value, x: Value) -> Value:
 
 
 convert = Convert("convert", lambda x, dtype: x.to(dtype, copy=True))
-where = Where(
+where: Where = Where(
     "where", torch.where, _zero, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)
 )
 stop_gradient = StopGradient("stop_gradient", _first, _zero)
@@ -255,10 +255,10 @@ exp_below = Pointwise(
 
 neg = Pointwise("neg", torch.neg, lambda g, y, x: -g)
 abs = Pointwise("abs", torch.abs, lambda g, y, x: g * sign(x))
-sign = Pointwise("sign", torch.sign, _zero)
+sign: Pointwise = Pointwise("sign", torch.sign, _zero)
 floor = Pointwise("floor", torch.floor, _zero)
 ceil = Pointwise("ceil", torch.ceil, _zero)
-trunc = Pointwise("trunc", torch.trunc, _zero)
+trunc: Pointwise = Pointwise("trunc", torch.trunc, _zero)
 round = Pointwise("round", torch.round, _zero)
 reciprocal = Pointwise("reciprocal", torch.reciprocal, lambda g, y, x: -g * (y * y))
 sqrt = Pointwise("sqrt", torch.sqrt, lambda g, y, x: g / (2 * y))
@@ -271,13 +271,13 @@ log2 = Pointwise("log2", torch.log2, lambda g, y, x: g / (x * math.log(2)))
 log10 = Pointwise("log10", torch.log10, lambda g, y, x: g / (x * math.log(10)))
 log1p = Pointwise("log1p", torch.log1p, lambda g, y, x: g / (x + 1))
 sin = Pointwise("sin", torch.sin, lambda g, y, x: g * cos(x))
-cos = Pointwise("cos", torch.cos, lambda g, y, x: g * -sin(x))
+cos: Pointwise = Pointwise("cos", torch.cos, lambda g, y, x: g * -sin(x))
 tan = Pointwise("tan", torch.tan, lambda g, y, x: g * (1 + y * y))
 asin = Pointwise("asin", torch.asin, lambda g, y, x: g * rsqrt(1 - x * x))
 acos = Pointwise("acos", torch.acos, lambda g, y, x: g * -rsqrt(1 - x * x))
 atan = Pointwise("atan", torch.atan, lambda g, y, x: g / (x * x + 1))
 sinh = Pointwise("sinh", torch.sinh, lambda g, y, x: g * cosh(x))
-cosh = Pointwise("cosh", torch.cosh, lambda g, y, x: g * sinh(x))
+cosh: Pointwise = Pointwise("cosh", torch.cosh, lambda g, y, x: g * sinh(x))
 tanh = Pointwise("tanh", torch.tanh, lambda g, y, x: g * (1 - y * y))
 asinh = Pointwise("asinh", torch.asinh, lambda g, y, x: g * rsqrt(x * x + 1))
 acosh = Pointwise("acosh", torch.acosh, lambda g, y, x: g * rsqrt(x * x - 1))
@@ -288,9 +288,9 @@ sigmoid = Pointwise("sigmoid", torch.sigmoid, _sigmoid_partial)
 
 eq = Comparison("eq", torch.eq)
 ne = Comparison("ne", torch.ne)
-lt = Comparison("lt", torch.lt)
+lt: Comparison = Comparison("lt", torch.lt)
 le = Comparison("le", torch.le)
-gt = Comparison("gt", torch.gt)
+gt: Comparison = Comparison("gt", torch.gt)
 ge = Comparison("ge", torch.ge)
 bitwise_and = WithIdentity(
     "bitwise_and", torch.bitwise_and, identity=lambda dtype: 1 if dtype is torch.bool else -1, commutes=True

@@ -1,5 +1,6 @@
 """One backend on one workload, in a process of its own with empty caches."""
 
+import copy
 import gc
 import os
 import re
@@ -20,13 +21,11 @@ from benchmarking.workloads import DEVICE, VARIANTS, WORKLOADS
 ON_GPU = DEVICE == "cuda"
 # The first pattern that matches a kernel's name gives its kind.
 KERNEL_KINDS = {
-    "fused": r"^(fused|triton_|nvfuser_)",
+    "fused": r"^(fused|triton_)|nvfuser_",
     "attention": r"sdpa|flash|fmha|attention|cudnn",
     "matmul": r"gemm|gemv|nvjet|cutlass|cublas|splitKreduce",
     "other": r"",
 }
-# Two bfloat16 runs that sum in different orders differ by a few percent in their noisiest gradient.
-_TOLERANCE = 0.05
 _PROFILED_STEPS = 3
 
 
@@ -35,15 +34,17 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def worst_error(got: list[Tensor], want: list[Tensor]) -> float:
-    """The largest relative error of any tensor. One that is all rounding noise is measured against the others."""
-    norms = [torch.linalg.vector_norm(tensor, dtype=torch.float32).item() for tensor in want]
-    floor = 0.01 * sorted(norms)[len(norms) // 2]
-    gaps = [
-        torch.linalg.vector_norm(a - b, dtype=torch.float32).item() for a, b in zip(got, want, strict=True)
-    ]
-    errors = [gap / max(norm, floor, 1e-30) for gap, norm in zip(gaps, norms)]
-    return float("inf") if any(error != error for error in errors) else max(errors)
+def error_ratio(got: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> float:
+    """Over all tensors, the worst ratio of our error to eager's. Half a rounding step counts as no error."""
+
+    def distance(a: Tensor, b: Tensor) -> float:
+        return float(torch.linalg.vector_norm(a.float() - b))
+
+    ratios = []
+    for ours, plain, want in zip(got, eager, exact, strict=True):
+        slack = torch.finfo(torch.bfloat16).eps / 2 * float(torch.linalg.vector_norm(want)) + 1e-12
+        ratios.append(distance(ours, want) / (distance(plain, want) + slack))
+    return float("inf") if any(ratio != ratio for ratio in ratios) else max(ratios)
 
 
 class Trial:
@@ -96,23 +97,44 @@ class Trial:
         _synchronize()
         return {"first_step_s": time.perf_counter() - started}
 
+    def _in_float32(self) -> list[Tensor]:
+        function, arguments = self._eager, self._arguments
+        if isinstance(function, torch.nn.Module):
+            model: Any = copy.deepcopy(function).float()
+            model.gradient_checkpointing_enable()
+            outputs, leaves = [model(**arguments, use_cache=False).loss], list(model.parameters())
+        else:
+            arguments = {
+                name: x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+                for name, x in arguments.items()
+            }
+            result = function(**arguments)
+            outputs = [result] if isinstance(result, Tensor) else list(result)
+            leaves = [x for x in arguments.values() if x.requires_grad]
+        cotangents = self._cotangents and [cotangent.float() for cotangent in self._cotangents]
+        gradients = torch.autograd.grad(outputs, leaves, cotangents) if leaves else ()
+        return [*(output.detach() for output in outputs), *gradients]
+
     def check(self) -> dict[str, Any]:
-        """Compare the outputs and every gradient with eager's."""
-        want = self._results(self._eager)
-        error, allowed = worst_error(self._results(self._function), want), _TOLERANCE
-        if self._workload.mixed:  # Dropout: no further from eager than eager is from itself.
-            allowed += 1.5 * worst_error(self._results(self._eager), want)
-        if self._workload.mixed and error <= allowed and self._backend.startswith("fusionbackend"):
+        """Compare the outputs and every gradient with eager's, by their distance from a float32 run.
+
+        Dropout makes those distances mostly noise, so fusionbackend is also checked without it.
+        """
+        ratio = self._error_ratio(pooled=self._workload.mixed)
+        if self._workload.mixed and self._backend.startswith("fusionbackend"):
             assert isinstance(self._eager, torch.nn.Module)
             self._eager.eval()
-            error, allowed = (
-                worst_error(self._results(self._function), self._results(self._eager)),
-                _TOLERANCE,
-            )
+            ratio = max(ratio, self._error_ratio(pooled=False))
             self._eager.train()
-        if error > allowed:
-            raise AssertionError(f"differs from eager by {error:.3f}, and {allowed:.3f} is allowed")
-        return {"error": error}
+        return {"error_ratio": ratio}
+
+    def _error_ratio(self, pooled: bool) -> float:
+        self.rest()
+        exact = self._in_float32()
+        runs = [self._results(self._function), self._results(self._eager), exact]
+        if pooled:
+            runs = [[torch.cat([tensor.flatten() for tensor in run])] for run in runs]
+        return error_ratio(*runs)
 
     def time(self, steps: int) -> float:
         """Milliseconds for each step, after two that refill the allocator's cache."""

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from harness import only_graph
+import torch.nn.functional as F
+from harness import Target, needs, only_graph
 
+from fusionbackend.executors.nvfuser.region import Fusion
 from fusionbackend.executors.triton.kernel import Kernel
+from fusionbackend.executors.triton.launcher import GpuLauncher, Launcher
 
 
 def test_buffers_are_freed_at_their_last_use(cpu):
@@ -44,7 +47,7 @@ def two_regions(x, w):
 
 
 def test_a_region_that_fails_goes_to_the_next_executor(triton, softmax_kernels_fail):
-    with pytest.warns(UserWarning, match="triton could not compile.*injected"):
+    with pytest.warns(UserWarning, match="triton failed on .*injected"):
         triton.check(two_regions, triton.randn(3, 20), triton.randn(20, 4), strict=False)
     forward = only_graph().subgraphs[0].passes[0]
     (failure,) = forward.failures
@@ -74,3 +77,65 @@ def test_repeated_layers_share_their_kernels(triton, tmp_path):
     triton.compile(layers, dump=tmp_path)(triton.randn(4, 8, grad=False), triton.randn(8, 8, grad=False))
     assert only_graph().subgraphs[0].passes[0].launches("triton") == 5
     assert next(tmp_path.rglob("forward_kernels.py")).read_text().count("@triton.jit") == 1
+
+
+def fail_at_launch(monkeypatch, error, times=1000):
+    """Make the launches of every fusing executor raise, and return a list that counts them."""
+    raised = []
+
+    def patch(kind):
+        launch = kind.__call__
+
+        def failing(self, *args):
+            if len(raised) < times:
+                raised.append(error)
+                raise error
+            return launch(self, *args)
+
+        monkeypatch.setattr(kind, "__call__", failing)
+
+    for kind in (Launcher, GpuLauncher, Fusion):
+        patch(kind)
+    return raised
+
+
+def step_with_a_write(x, table, ids, count):
+    count += 1
+    return torch.cat([F.embedding(ids, table), x * count]).softmax(-1).sum(0) * x.shape[0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_launch_that_fails_is_finished_by_the_next_executor(fuser, monkeypatch, dynamic):
+    raised = fail_at_launch(monkeypatch, RuntimeError("INTERNAL ASSERT FAILED"))
+    compiled = fuser.compile(step_with_a_write, strict=False, dynamic=dynamic)
+    arguments = fuser.randn(70, 20), fuser.randn(5, 20), fuser.randint(0, 5, 3), fuser.randn(20, grad=False)
+    with pytest.warns(UserWarning, match="failed on fused.*INTERNAL ASSERT") as caught:
+        fuser.check(step_with_a_write, *arguments, compiled=compiled)
+    assert sum("fusionbackend" in str(warning.message) for warning in caught) == 1
+    assert all(each.failures and each.failures[0].source for each in only_graph().subgraphs[0].passes)
+    attempts = len(raised)
+    fuser.check(step_with_a_write, *arguments, compiled=compiled)
+    assert len(raised) == attempts
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("none left"), RuntimeError("in run: CUDA out of memory")]
+)
+def test_out_of_memory_is_no_failure_of_the_executor(fuser, monkeypatch, error):
+    fail_at_launch(monkeypatch, error, times=1)
+    compiled = fuser.compile(lambda x: x.exp() + 1, strict=False)
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled(fuser.randn(3))
+    fuser.check(lambda x: x.exp() + 1, fuser.randn(3), compiled=compiled)
+    assert not any(each.failures for each in only_graph().subgraphs[0].passes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("executors", ["triton", pytest.param("nvfuser", marks=needs("nvfuser_direct"))])
+def test_a_smaller_batch_works_after_running_out_of_memory(executors):
+    gpu, function = Target("cuda", executors), lambda x: (x[:, None] * x).exp()
+    compiled = gpu.compile(function, dynamic=True)
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled(gpu.randn(1 << 19))
+    gpu.check(function, gpu.randn(100), compiled=compiled, tolerance={"rtol": 1e-3, "atol": 1e-3})
+    assert not any(each.failures for each in only_graph().subgraphs[0].passes)

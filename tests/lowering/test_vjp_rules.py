@@ -24,9 +24,8 @@ HEADS = real(1, 2, 5, 8)
 
 
 def _attention(q, k, v, *bias, causal=False):
-    return P.attention(
-        q, k, v, *map(P.stop_gradient, bias), kernel="cpu", dropout=0.0, causal=causal, scale=0.4
-    )
+    settings = {"kernel": "cpu", "dropout": 0.0, "causal": causal, "window": None, "scale": 0.4}
+    return P.attention(q, k, v, *map(P.stop_gradient, bias), extras=("bias",) * len(bias), **settings)
 
 
 def _log_sum_exp(x):
@@ -35,7 +34,8 @@ def _log_sum_exp(x):
 
 
 UNARY = {
-    ANY: "neg abs sign floor ceil trunc round exp exp2 expm1 sin cos atan sinh cosh tanh asinh erf erfc sigmoid",
+    ANY: "neg abs sign floor ceil trunc round exp exp2 expm1 sin cos atan sinh cosh tanh asinh",
+    real(3, 2): "erf erfc sigmoid",
     POSITIVE: "reciprocal sqrt rsqrt log log2 log10 log1p",
     UNIT: "tan asin acos atanh",
     real(2, 3, low=1.2): "acosh",

@@ -1,0 +1,123 @@
+"""Builds cuDNN's graphs for attention, and caches their plans."""
+
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fusionbackend.lowering import torch_internals
+
+_RESULTS = {False: ("o", "stats"), True: ("dq", "dk", "dv")}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on. The tensors are named as cuDNN names them; "dO" makes it a backward."""
+
+    tensors: tuple[tuple[str, Layout], ...]
+    device: int
+    dropout: float
+    causal: bool
+    window: int | None
+    scale: float
+
+
+class _Handles(threading.local):
+    """A handle belongs to one device, and to one thread at a time."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[int, int] = {}
+
+
+_handles = _Handles()
+
+
+def _handle(device: int) -> int:
+    import cudnn
+
+    if device not in _handles.by_device:
+        with torch.cuda.device(device):
+            _handles.by_device[device] = cudnn.create_handle()
+    cudnn.set_stream(handle=_handles.by_device[device], stream=torch_internals.current_raw_stream(device))
+    return _handles.by_device[device]
+
+
+def _supported_graph(problem: Problem) -> Any:
+    import cudnn
+
+    layouts = dict(problem.tensors)
+    uids = {name: uid for uid, name in enumerate(layouts, 1)}
+    is_backward = "dO" in layouts
+    graph = cudnn.pygraph(
+        io_data_type=cudnn.data_type.HALF
+        if layouts["q"].dtype is torch.float16
+        else cudnn.data_type.BFLOAT16,
+        intermediate_data_type=cudnn.data_type.FLOAT,
+        compute_data_type=cudnn.data_type.FLOAT,
+        handle=_handle(problem.device),
+    )
+    arguments = {
+        name: graph.tensor(dim=list(shape), stride=list(strides), data_type=dtype, uid=uids[name])
+        for name, (shape, strides, dtype) in problem.tensors
+        if name not in _RESULTS[is_backward]
+    }
+    if "dBias" in arguments:
+        arguments["dBias"].set_output(True)
+    if problem.dropout:
+        arguments["dropout"] = (problem.dropout, arguments.pop("seed"), arguments.pop("offset"))
+    arguments |= {
+        "attn_scale": problem.scale,
+        "use_padding_mask": "seq_len_kv" in layouts,
+        "diagonal_band_right_bound": 0 if problem.causal else None,
+        "diagonal_band_left_bound": problem.window,
+    }
+    results = (
+        graph.sdpa_backward(**arguments) if is_backward else graph.sdpa(generate_stats=True, **arguments)
+    )
+    for name, result in zip(_RESULTS[is_backward], results):
+        shape, strides, dtype = layouts[name]
+        result.set_output(True).set_dim(list(shape)).set_stride(list(strides))
+        result.set_data_type(dtype).set_uid(uids[name])
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([cudnn.heur_mode.A])
+    graph.check_support()
+    return graph
+
+
+@functools.lru_cache(maxsize=256)
+def refusal(problem: Problem) -> str | None:
+    """Why cuDNN has no engine for a problem. Asking takes milliseconds, as it compiles nothing."""
+    try:
+        with torch.cuda.device(problem.device):
+            _supported_graph(problem)
+    except Exception as error:
+        return f"cuDNN answers: {' '.join(str(error).split())[:160]}"
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def plan_for(problem: Problem) -> tuple[Any, int]:
+    """The built graph and the bytes of workspace that it needs."""
+    graph = _supported_graph(problem)
+    graph.build_plans()
+    return graph, graph.get_workspace_size()
+
+
+def describe(tensors: Mapping[str, torch.Tensor], *settings: Any) -> Problem:
+    layouts = tuple((name, Layout(x.shape, x.stride(), x.dtype)) for name, x in tensors.items())
+    return Problem(layouts, *settings)
+
+
+def execute(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None:
+    graph, workspace_bytes = plan_for(problem)
+    workspace = tensors["q"].new_empty(workspace_bytes, dtype=torch.uint8)
+    addresses = {uid: tensor.data_ptr() for uid, tensor in enumerate(tensors.values(), 1)}
+    graph.execute(addresses, workspace.data_ptr(), handle=_handle(problem.device))

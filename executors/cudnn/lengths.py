@@ -1,0 +1,58 @@
+"""Gives attention the operands that cuDNN needs for lengths, and few distinct shapes.
+
+A plan takes about a second to build and serves one shape. A symbolic length is therefore padded to a
+power of two, and the true one passed as data, so that cuDNN skips the padding.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.arithmetic import power_of_two
+from fusionbackend.lowering.ir import Node, TensorType, Value
+from fusionbackend.lowering.sizes import Expr, Size
+
+_SMALLEST_BUCKET = 128
+
+
+def _bucket(length: Size) -> Size:
+    return power_of_two(length, _SMALLEST_BUCKET) if isinstance(length, Expr) else length
+
+
+def _padded(x: Value, *dims: int) -> Value:
+    for dim in dims:
+        if isinstance(x.shape[dim], Expr):
+            x = P.pad(x, dim, 0, _bucket(x.shape[dim]) - x.shape[dim])
+    return x
+
+
+def _padded_bias(bias: Value) -> Value:
+    stretch = bias.made_by(P.broadcast)
+    source = stretch.inputs[0] if stretch else bias
+    shape = (*bias.shape[:-2], *map(_bucket, bias.shape[-2:]))
+    return P.broadcast_to(_padded(source, bias.rank - 2, bias.rank - 1), shape)
+
+
+def with_lengths(node: Node, operands: Sequence[Value]) -> list[Value]:
+    first = len(operands) - len(P.attended(node))
+    state, (q, k, v, *rest) = list(operands[:first]), operands[first:]
+    extras = dict(zip(node.params["extras"], rest))
+    if "key_lengths" in extras or isinstance(q.shape[2], Expr) or isinstance(k.shape[2], Expr):
+        per_entry = TensorType(q.shape[:1], torch.int32, q.device)
+        extras.setdefault("key_lengths", P.full(q.builder, k.shape[2], per_entry))
+        extras["query_lengths"] = P.full(q.builder, q.shape[2], per_entry)
+    if "bias" in extras:
+        extras["bias"] = _padded_bias(extras["bias"])
+    state[:2] = (_padded(x, 2) for x in state[:2])
+    padded = [*state, *(_padded(x, 2) for x in (q, k, v)), *extras.values()]
+    results = q.builder.apply(node.prim, padded, {**node.params, "extras": tuple(extras)})
+    return [
+        result if result.type.opaque else _trimmed(result, old) for result, old in zip(results, node.outputs)
+    ]
+
+
+def _trimmed(result: Value, like: Value) -> Value:
+    for dim in (2, 3):
+        result = P.narrow(result, dim, 0, like.shape[dim])
+    return result

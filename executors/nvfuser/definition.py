@@ -1,0 +1,302 @@
+"""Writes a region as the Python source of an nvFuser `FusionDefinition`."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusionbackend.lowering import philox
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.arithmetic import row_major_strides
+from fusionbackend.lowering.dtypes import LOW_PRECISION, compute_dtype
+from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.sizes import Expr, Shape, Size, product
+from fusionbackend.lowering.strides import memory_order
+
+DATA_TYPES = {
+    torch.bool: "DataType.Bool",
+    torch.int32: "DataType.Int32",
+    torch.int64: "DataType.Int",
+    torch.float16: "DataType.Half",
+    torch.bfloat16: "DataType.BFloat16",
+    torch.float32: "DataType.Float",
+    torch.float64: "DataType.Double",
+}
+_RENAMED = {"div": "truediv", "trunc_div": "div", "amax": "max", "amin": "min"}
+
+
+@dataclass
+class Definition:
+    """The source of `define(fd)`. The fusion takes the tensors, and then the scalars."""
+
+    source: str
+    # Sizes, random streams, and tensors on the host whose one number is passed.
+    scalars: list[Size | Value]
+    # After the region's results come this many flags, each true if an index was in range throughout.
+    index_checks: int
+
+
+class DefinitionWriter:
+    def __init__(self, inputs: dict[Value, Strided]) -> None:
+        self._lines: list[str] = []
+        self._by_source: dict[str, str] = {}
+        self._names = {value: self._define_tensor(value, layout) for value, layout in inputs.items()}
+        self._scalars: dict[Size | Value, str] = {}
+        self._index_checks: dict[str, None] = {}
+
+    def add(self, node: Node) -> None:
+        if P.constant_value(node.output) is not None:
+            return
+        if node.prim.kind is Kind.POINTWISE:
+            results = [self._pointwise(node)]
+        elif node.prim.kind is Kind.REDUCTION:
+            results = self._reduction(node)
+        else:
+            results = [getattr(self, f"_{node.prim.name}")(*node.inputs, **node.params)]
+        self._names.update(zip(node.outputs, results))
+
+    def finish(self, outputs: dict[Value, Shape]) -> Definition:
+        for value, strides in outputs.items():
+            ranks = _stride_order(value.shape, strides)
+            # Each output needs a value of its own, so this is never shared.
+            name = self._fresh(f"fd.ops.set({self._tensor(value)})")
+            if ranks != sorted(ranks, reverse=True):
+                name = self._fresh(f"fd.ops.stride_order({name}, {ranks})")
+            self._lines.append(f"fd.add_output({name})")
+        self._lines += [f"fd.add_output({name})" for name in self._index_checks]
+        source = "\n    ".join(["def define(fd):", *self._lines]) + "\n"
+        return Definition(source, list(self._scalars), len(self._index_checks))
+
+    def _fresh(self, source: str) -> str:
+        name = f"t{len(self._lines)}"
+        self._lines.append(f"{name} = {source}")
+        return name
+
+    def _shared(self, source: str) -> str:
+        if source not in self._by_source:
+            self._by_source[source] = self._fresh(source)
+        return self._by_source[source]
+
+    def _op(self, name: str, *arguments: Any) -> str:
+        return self._shared(f"fd.ops.{name}({', '.join(map(str, arguments))})")
+
+    def _define_tensor(self, value: Value, layout: Strided) -> str:
+        shape, strides = layout.shape, layout.strides
+        contiguity: list[bool | None] = []
+        expected: Size = 1
+        for dim in reversed(memory_order(shape, strides)):
+            is_broadcast = shape[dim] == 1 or strides[dim] == 0
+            contiguity.insert(0, None if is_broadcast else strides[dim] == expected)
+            expected = expected if is_broadcast else strides[dim] * shape[dim]
+        sizes = [size if isinstance(size, int) else -1 for size in shape]
+        options = f"contiguity={contiguity}, dtype={DATA_TYPES[value.dtype]}"
+        return self._fresh(
+            f"fd.define_tensor(shape={sizes}, {options}, stride_order={_stride_order(shape, strides)})"
+        )
+
+    def _argument(self, scalar: Size | Value, dtype: torch.dtype) -> str:
+        if scalar not in self._scalars:
+            self._scalars[scalar] = self._fresh(f"fd.define_scalar(dtype={DATA_TYPES[dtype]})")
+        return self._scalars[scalar]
+
+    def _size(self, size: Size) -> str:
+        return str(size) if isinstance(size, int) else self._argument(size, torch.int64)
+
+    def _sizes(self, sizes: Sequence[Size]) -> str:
+        return f"[{', '.join(map(self._size, sizes))}]"
+
+    def _number(self, number: Any, dtype: torch.dtype = torch.int64) -> str:
+        if isinstance(number, Expr):
+            return self._cast(self._size(number), dtype)
+        text = (
+            f'float("{number}")' if isinstance(number, float) and not math.isfinite(number) else repr(number)
+        )
+        return self._shared(f"fd.define_scalar({text}, dtype={DATA_TYPES[compute_dtype(dtype)]})")
+
+    def _cast(self, name: str, dtype: torch.dtype) -> str:
+        return self._op("cast", name, DATA_TYPES[dtype])
+
+    def _full(self, shape: Shape, scalar: str, dtype: torch.dtype) -> str:
+        return self._op("full", self._sizes(shape), scalar, DATA_TYPES[dtype])
+
+    def _tensor(self, value: Value) -> str:
+        if value in self._names:
+            return self._names[value]
+        return self._full(value.shape, self._number(P.constant_value(value), value.dtype), value.dtype)
+
+    def _wide(self, value: Value) -> str:
+        name = self._tensor(value)
+        return self._cast(name, torch.float32) if value.dtype in LOW_PRECISION else name
+
+    def _stretched(self, name: str, shape: Shape, dims: Sequence[int] | None = None) -> str:
+        dims = range(len(shape)) if dims is None else dims
+        return self._op("broadcast_in_dim", name, self._sizes(shape), list(dims))
+
+    def _pointwise(self, node: Node) -> str:
+        name, dtype = node.prim.name, node.output.dtype
+        constants = [None if x in self._names else P.constant_value(x) for x in node.inputs]
+        if all(constant is not None for constant in constants):
+            constants[0] = None
+        operands = [
+            self._wide(x) if constant is None else self._number(constant, x.dtype)
+            for x, constant in zip(node.inputs, constants)
+        ]
+        if name == "convert":
+            through_float = dtype in LOW_PRECISION and not node.inputs[0].dtype.is_floating_point
+            result = self._cast(operands[0], torch.float32) if through_float else operands[0]
+        elif name == "exp_below":
+            result = self._op("exp", self._op("sub", *operands))
+        elif name == "sign":
+            zero = self._number(0)
+            above, below = (
+                self._cast(self._op(op, operands[0], zero), compute_dtype(dtype)) for op in ("gt", "lt")
+            )
+            result = self._op("sub", above, below)
+        elif dtype is torch.bool and name.startswith("bitwise"):
+            result = self._op(
+                "ne" if name == "bitwise_xor" else name.replace("bitwise", "logical"), *operands
+            )
+        elif name == "fmod" and not dtype.is_floating_point:
+            result = self._op("mod", *operands)
+        else:
+            result = self._op(_RENAMED.get(name, name), *operands)
+        return self._cast(result, dtype)
+
+    def _reduction(self, node: Node) -> list[str]:
+        (source,), dtype = node.inputs, node.output.dtype
+        dims = [dim for dim in node.params["dims"] if source.shape[dim] != 1]
+
+        def reduce(op: str, name: str) -> str:
+            return self._op(op, name, dims, True) if dims else name
+
+        x = self._wide(source)
+        if node.prim is not P.softmax_stats:
+            return [self._cast(reduce(_RENAMED.get(node.prim.name, "sum"), x), dtype)]
+        peak = self._op("maximum", reduce("max", x), self._number(torch.finfo(dtype).min, dtype))
+        return [peak, reduce("sum", self._op("exp", self._op("sub", x, self._stretched(peak, source.shape))))]
+
+    def _iota(self, size: Size, device: torch.device | None = None) -> str:
+        return self._op("iota", self._number(size), self._number(0), self._number(1), DATA_TYPES[torch.int64])
+
+    def _transfer(self, scalar: Value, device: torch.device) -> str:
+        passed = torch.float64 if scalar.dtype.is_floating_point else scalar.dtype
+        return self._full((), self._argument(scalar, passed), scalar.dtype)
+
+    def _copy(self, x: Value, strides: Shape) -> str:
+        return self._tensor(x)
+
+    def _reshaped(self, name: str, old: Shape, new: Shape) -> str:
+        """Dimensions of size 1 come and go by squeeze and broadcast, which nvFuser schedules more freely."""
+        old_core, new_core = (tuple(size for size in shape if size != 1) for shape in (old, new))
+        if old == new:
+            return name
+        if old_core != old:
+            name = self._op("squeeze", name, [dim for dim, size in enumerate(old) if size == 1])
+        if old_core != new_core:
+            name = self._op("reshape", name, self._sizes(new_core))
+        return name if new_core == new else self._op("broadcast", name, [size == 1 for size in new])
+
+    def _reshape(self, x: Value, shape: Shape) -> str:
+        return self._reshaped(self._tensor(x), x.shape, shape)
+
+    def _permute(self, x: Value, dims: Sequence[int]) -> str:
+        return self._op("permute", self._tensor(x), list(dims))
+
+    def _broadcast(self, x: Value, shape: Shape) -> str:
+        return self._stretched(self._tensor(x), shape)
+
+    def _narrow(self, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> str:
+        starts = self._sizes(P.replaced((0,) * x.rank, dim, start))
+        ends = self._sizes(P.replaced(x.shape, dim, start + size))
+        return self._op("slice", self._tensor(x), starts, ends, [1] * x.rank, True)
+
+    def _cat(self, *pieces: Value, dim: int) -> str:
+        return self._op("cat", f"[{', '.join(map(self._tensor, pieces))}]", dim)
+
+    def _splice(self, base: Value, update: Value, dim: int, start: Size, step: Size) -> str:
+        end = start + update.shape[dim]
+        after = base.shape[dim] - end
+        fill = None if base in self._names else P.constant_value(base)
+        if fill is not None:
+            widths = self._sizes([0, 0] * (base.rank - 1 - dim) + [start, after])
+            return self._cast(
+                self._op("pad", self._wide(update), widths, self._number(fill, base.dtype)), base.dtype
+            )
+        pieces = [self._tensor(update)]
+        pieces = [self._narrow(base, dim, 0, start), *pieces] if start != 0 else pieces
+        pieces = [*pieces, self._narrow(base, dim, end, after)] if after != 0 else pieces
+        return self._op("cat", f"[{', '.join(pieces)}]", dim)
+
+    def _checked(self, index: Value, size: Size) -> str:
+        """nvFuser does not check indices. A bad one reads as 0, and is reported by a flag."""
+        name = self._tensor(index)
+        valid = self._op(
+            "logical_and", self._op("ge", name, self._number(0)), self._op("lt", name, self._number(size))
+        )
+        dims = [dim for dim, length in enumerate(index.shape) if length != 1]
+        flags = self._cast(valid, torch.int32)
+        self._index_checks[self._cast(self._op("min", flags, dims, True) if dims else flags, torch.bool)] = (
+            None
+        )
+        return self._op("where", valid, name, self._number(0))
+
+    def _flat_index(self, coordinates: Sequence[str], shape: Shape) -> str:
+        terms = [
+            self._op("mul", name, self._number(step))
+            for name, step in zip(coordinates, row_major_strides(shape))
+        ]
+        return functools.reduce(lambda a, b: self._op("add", a, b), terms)
+
+    def _gather(self, table: Value, *indices: Value) -> str:
+        indexed, rest, count = table.shape[: len(indices)], table.shape[len(indices) :], indices[0].numel
+        flat = self._flat_index([self._checked(*pair) for pair in zip(indices, indexed)], indexed)
+        rows = self._reshaped(self._tensor(table), table.shape, (product(indexed), *rest))
+        chosen = self._op("index_select", rows, self._reshaped(flat, indices[0].shape, (count,)), 0)
+        return self._reshaped(chosen, (count, *rest), indices[0].shape + rest)
+
+    def _pick(self, x: Value, index: Value, dim: int) -> str:
+        return self._op("take_along_axis", self._tensor(x), self._checked(index, x.shape[dim]), dim)
+
+    def _uniform(self, seed: Value, shape: Shape, stream: int) -> str:
+        """The numbers of `lowering.philox`, which nvFuser's own generator would not repeat in backward."""
+
+        def by_number(op: str, name: str, number: int) -> str:
+            return self._op(op, name, self._number(number))
+
+        def low(name: str) -> str:
+            return by_number("bitwise_and", name, philox.WORD)
+
+        def high(name: str) -> str:
+            return low(by_number("bitwise_right_shift", name, 32))
+
+        axes = [self._stretched(self._iota(size), shape, [dim]) for dim, size in enumerate(shape)]
+        index = self._flat_index(axes, shape) if shape else self._full((), self._number(0), torch.int64)
+        block, word = by_number("bitwise_right_shift", index, 2), by_number("bitwise_and", index, 3)
+        # The stream is an argument, so that layers share one definition.
+        words = [low(block), high(block), self._argument(stream, torch.int64), self._number(0)]
+        key = self._stretched(self._tensor(seed), shape, []) if shape else self._tensor(seed)
+        keys = [low(key), high(key)]
+        for _ in range(philox.ROUNDS):
+            first, second = (by_number("mul", words[i], m) for i, m in zip((0, 2), philox.MULTIPLIERS))
+            words = [
+                self._op("bitwise_xor", self._op("bitwise_xor", high(second), words[1]), keys[0]),
+                low(second),
+                self._op("bitwise_xor", self._op("bitwise_xor", high(first), words[3]), keys[1]),
+                low(first),
+            ]
+            keys = [low(by_number("add", name, step)) for name, step in zip(keys, philox.KEY_STEPS)]
+        bits = words[3]
+        for position in range(3):
+            bits = self._op("where", by_number("eq", word, position), words[position], bits)
+        fraction = self._cast(by_number("bitwise_right_shift", bits, 8), torch.float32)
+        return self._op("mul", fraction, self._number(2.0**-24, torch.float32))
+
+
+def _stride_order(shape: Shape, strides: Shape) -> list[int]:
+    """Each dimension's rank, from 0 for the innermost."""
+    order = memory_order(shape, strides)
+    return [len(order) - 1 - order.index(dim) for dim in range(len(order))]

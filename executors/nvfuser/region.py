@@ -1,0 +1,136 @@
+"""A region for nvFuser, which cuts it into kernels by its own rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from fusionbackend.executors import layouts
+from fusionbackend.executors.codegen import FunctionWriter, load_source
+from fusionbackend.executors.interface import Executor, Region, name_after_ops
+from fusionbackend.executors.nvfuser.definition import Definition, DefinitionWriter
+from fusionbackend.executors.placement import Placement
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.ir import Kind, Node, Value, ancestry
+from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.strides import with_strides
+
+# nvFuser's compile time grows faster than a region's size.
+_MOST_NODES = 200
+
+
+class Fusion:
+    """A built definition. nvFuser compiles it at the first call, and again when sizes need another kernel."""
+
+    def __init__(self, source: str, index_checks: int, device: int) -> None:
+        import nvfuser_direct
+
+        with nvfuser_direct.FusionDefinition() as self._definition:
+            load_source(source, "define", {"DataType": nvfuser_direct.DataType})(self._definition)
+        self._index_checks = index_checks
+        self._device = device
+
+    def __call__(self, strides: Sequence[tuple[int, ...]], *arguments: Any) -> list[torch.Tensor]:
+        # A fused multiply-add rounds differently from eager, and from the same value recomputed.
+        results = self._definition.execute(arguments, device=self._device, _disable_options=["fma"])
+        for flag in results[len(strides) :]:
+            torch_internals.assert_on_device(flag, "index out of range")
+        # Where no arithmetic is involved, nvFuser returns a view. Buffers must be fresh.
+        taken = {torch_internals.storage_identity(x) for x in arguments if isinstance(x, torch.Tensor)}
+        buffers = []
+        for result, wanted in zip(results, strides):
+            buffer = with_strides(result, wanted)
+            if torch_internals.storage_identity(buffer) in taken:
+                buffer = P.copy.reference(buffer, wanted)
+            taken.add(torch_internals.storage_identity(buffer))
+            buffers.append(buffer)
+        return buffers
+
+
+# Equal definitions share their kernels, across layers, passes and graphs.
+fusion_for = functools.cache(Fusion)
+
+
+def _table_sources(node: Node, placement: Placement) -> list[Value]:
+    """What the table of a gather is computed from."""
+    if node.prim is not P.gather:
+        return []
+    table = node.inputs[0]
+    producers = (
+        ancestry([table.node], placement.buffers) if table.node and table not in placement.buffers else []
+    )
+    return [table, *(operand for producer in producers for operand in producer.inputs)]
+
+
+class FusionRegion(Region):
+    definition: Definition
+    fusion: Fusion
+
+    def __init__(self, executor: Executor, roots: Sequence[Node], placement: Placement) -> None:
+        self.executor = executor
+        self.roots = roots
+        self.placement = placement
+        self._nodes = ancestry(roots, placement.buffers)
+        made = {value for node in self._nodes for value in node.outputs}
+        self.reads = {x: None for node in self._nodes for x in node.inputs if x not in made}
+        self.name = name_after_ops(self._nodes)
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self._nodes
+
+    @property
+    def source(self) -> str | None:
+        return self.definition.source if hasattr(self, "definition") else None
+
+    def merged(self, later: Region) -> tuple[Region, int] | str:
+        if len({*self.nodes, *later.nodes}) > _MOST_NODES:
+            return "the region would be too large"
+        if self.roots[0].output.device != later.roots[0].output.device:
+            return "they are on different devices"
+        own = {value for root in self.roots for value in root.outputs}
+        if any(not own.isdisjoint(_table_sources(node, self.placement)) for node in later.nodes):
+            return "the consumer indexes the producer's result, which has to be in memory"
+        saved = sum(value.likely_bytes for value in later.reads if value in own or value in self.reads)
+        largest = min(max(v.likely_bytes for root in r.roots for v in root.outputs) for r in (self, later))
+        if own.isdisjoint(later.reads) and saved * 4 <= largest:
+            return "they share too little"
+        return FusionRegion(self.executor, [*self.roots, *later.roots], self.placement), saved
+
+    def generate(self, needed: Collection[Value]) -> None:
+        buffers = self.placement.buffers
+        # Views of the inputs are taken outside, where they cost nvFuser no reshape or slice.
+        outside: dict[Value, tuple[Value, Strided]] = {}
+        for value in self.reads:
+            outside[value] = (value, Strided(value.shape, buffers[value] or ()))
+        inner = []
+        for node in self._nodes:
+            is_view = node.prim.kind is Kind.VIEW and node.prim is not P.broadcast and node not in self.roots
+            buffer, layout = outside.get(node.inputs[0], (None, None)) if is_view else (None, None)
+            if buffer and (layout := layouts.viewed(layout, [node])):
+                outside[node.output] = (buffer, layout)
+            else:
+                inner.append(node)
+        used = (x for node in inner if node.prim is not P.transfer for x in node.inputs)
+        self._inputs = {value: outside[value] for value in used if value in outside}
+        self._outputs = {v: buffers[v] or () for root in self.roots for v in root.outputs if v in needed}
+        writer = DefinitionWriter({value: layout for value, (_, layout) in self._inputs.items()})
+        for node in inner:
+            writer.add(node)
+        self.definition = writer.finish(self._outputs)
+        self.fusion = fusion_for(
+            self.definition.source, self.definition.index_checks, self.roots[0].output.device.index
+        )
+
+    def emit(self, writer: FunctionWriter) -> None:
+        arguments = [writer.literal(tuple(self._outputs.values()))]
+        arguments += [writer.view(buffer, layout) for buffer, layout in self._inputs.values()]
+        for scalar in self.definition.scalars:
+            arguments.append(
+                f"{writer.name(scalar)}.item()" if isinstance(scalar, Value) else writer.literal(scalar)
+            )
+        writer.attempt(self, self.fusion, self.name, ", ".join(arguments), list(self._outputs))

@@ -1,0 +1,69 @@
+"""Hands a region that fails when it is launched to the next executor, in the middle of a call.
+
+Passes never write to their inputs, so a failed launch leaves nothing to undo.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusionbackend.executors.codegen import Attempt, FunctionWriter, PassFunction
+from fusionbackend.executors.interface import Region
+from fusionbackend.executors.placement import Placement
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Builder, Program, ancestry
+from fusionbackend.lowering.sizes import Shape
+
+# Reports a region's failure, and compiles a program with the executors that come after its own.
+HandOver = Callable[[Region, Exception, Program, Sequence[Shape | None]], PassFunction]
+
+
+class Rescue:
+    def __init__(self, writer: FunctionWriter, hand_over: HandOver) -> None:
+        self._writer = writer
+        self._hand_over = hand_over
+        self._replacements: dict[int, PassFunction] = {}
+
+    def __call__(self, index: int, error: Exception, arguments: list[Any]) -> list[Any]:
+        if index not in self._replacements:
+            attempt, placement = self._writer.attempts[index], self._writer.placement
+            _raise_unless_executors_fault(error, attempt.results[0].device)
+            strides = [placement.buffers[value] for value in attempt.region.reads]
+            self._replacements[index] = self._hand_over(
+                attempt.region, error, _alone(attempt, placement), strides
+            )
+            self._writer.namespace[attempt.function_name] = _failing_at_once(error)
+        return self._replacements[index](arguments)
+
+
+def _raise_unless_executors_fault(error: Exception, device: torch.device) -> None:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    if "out of memory" in str(error):  # A library has wrapped the allocator's error in its own.
+        raise torch.OutOfMemoryError(str(error)) from error
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        # After a failed device assertion every launch fails. This raises that error instead.
+        torch.cuda.synchronize(device)
+
+
+def _failing_at_once(error: Exception) -> Callable[..., None]:
+    message = str(error)
+
+    def fail(*_: Any) -> None:
+        raise RuntimeError(message)
+
+    return fail
+
+
+def _alone(attempt: Attempt, placement: Placement) -> Program:
+    """A region as a program from its reads to its results."""
+    builder = Builder(values_only=True)
+    values = {value: builder.input(value.type) for value in attempt.region.reads}
+    for node in ancestry(attempt.region.roots, placement.buffers):
+        # A buffer that the region does not read lies under a branch that is never taken.
+        values.update((x, P.full(builder, 0, x.type)) for x in node.inputs if x not in values)
+        builder.replay(node, values)
+    results = [(values[value], placement.buffers[value]) for value in attempt.results]
+    outputs = [value if strides is None else P.copy(value, strides=strides) for value, strides in results]
+    return builder.finish(outputs, placement.program.symbols)
