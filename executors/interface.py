@@ -82,6 +82,10 @@ class Executor(abc.ABC):
         """Rewrite the nodes that it has been given into forms that it runs better."""
         return program
 
+    def reads_from_memory(self, node: Node) -> Sequence[Value]:
+        """The values that a fusing executor needs as buffers, or views of them, to run a node."""
+        return []
+
     @abc.abstractmethod
     def region(self, root: Node, placement: Placement) -> Region:
         """The region that fills one node's buffers."""

@@ -47,7 +47,11 @@ class _Expression:
 
 class Placement:
     def __init__(
-        self, program: Program, input_strides: Sequence[Shape | None], is_fused: Callable[[Node], bool]
+        self,
+        program: Program,
+        input_strides: Sequence[Shape | None],
+        is_fused: Callable[[Node], bool],
+        in_memory: Callable[[Node], Sequence[Value]] = lambda _: (),
     ) -> None:
         self.program = program
         self.natural = layouts.natural_strides(program, input_strides)
@@ -64,6 +68,8 @@ class Placement:
                 self._place_library_call(node)
             elif node.prim.kind is Kind.SCATTER:  # It updates the buffer of its base, which is a copy.
                 self._require(node.output, self.natural[node.inputs[0]])
+            for value in in_memory(node):
+                self._place_operand(value, lambda _: True, any_size=True)
         for value in program.outputs:
             if not value.made_by(P.copy):
                 self._require(value)
@@ -143,7 +149,11 @@ class Placement:
         return value, views[::-1]
 
     def _place_operand(
-        self, operand: Value, suits: Callable[[Strided], bool], preferred: Shape | None = None
+        self,
+        operand: Value,
+        suits: Callable[[Strided], bool],
+        preferred: Shape | None = None,
+        any_size: bool = False,
     ) -> None:
         """Make `operand` a view of a buffer, storing as little as possible."""
         if operand in self.buffers or operand in self.views:
@@ -152,7 +162,7 @@ class Placement:
         if base.made_by(P.copy):
             self._place_copy(base)
         for start, stored in enumerate([base, *(view.output for view in views)]):
-            if stored not in self.buffers and hint(stored.numel) > 4 * hint(operand.numel):
+            if not (any_size or stored in self.buffers) and hint(stored.numel) > 4 * hint(operand.numel):
                 continue
             for strides in self._stride_choices(stored, views[start:], preferred):
                 layout = layouts.viewed(Strided(stored.shape, strides), views[start:])

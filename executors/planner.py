@@ -54,9 +54,7 @@ def compile_pass(
     verify(program)
     while True:
         owners = {node: _owner(node, executors, refused) for node in program.nodes}
-        placement = Placement(
-            program, input_strides, {node: e.fuses for node, e in owners.items()}.__getitem__
-        )
+        placement = _place(program, input_strides, owners)
         regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
         regions, needed = _live_regions(regions, placement)
         failures = [
@@ -85,6 +83,17 @@ def compile_pass(
     run = _in_clean_state(load_source(source, name, writer.namespace), writer.gpu)
     strides = [placement.strides_of(value) for value in program.outputs]
     return CompiledPass(run, source, program, regions, strides, refusals)
+
+
+def _place(
+    program: Program, input_strides: Sequence[Shape | None], owners: dict[Node, Executor]
+) -> Placement:
+    return Placement(
+        program,
+        input_strides,
+        lambda node: owners[node].fuses,
+        lambda node: owners[node].reads_from_memory(node),
+    )
 
 
 def _owner(node: Node, executors: Sequence[Executor], refused: set[tuple[Executor, Node]]) -> Executor:

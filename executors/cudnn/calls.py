@@ -15,10 +15,10 @@ _LENGTH_NAMES = {"key_lengths": "seq_len_kv", "query_lengths": "seq_len_q"}
 Strides = Sequence[tuple[int, ...]]
 
 
-def _compact(bias: Tensor) -> Tensor:
-    """cuDNN wants a broadcast dimension as size 1, not as stride 0."""
-    bias = bias[(None,) * (4 - bias.dim())]
-    bias = bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride()[:3])]
+def _as_cudnn_bias(bias: Tensor, queries: int, keys: int) -> Tensor:
+    """Batch and head broadcast by size 1. Backward is wrong if queries do, so they get stride 0."""
+    bias = bias[(None,) * (4 - bias.dim())].expand(-1, -1, queries, keys)
+    bias = bias[tuple(slice(None) if stride else slice(1) for stride in bias.stride()[:2])]
     return aligned(bias) if bias.stride(3) != 1 or bias.data_ptr() % 16 else bias
 
 
@@ -77,7 +77,8 @@ class AttentionCall:
     def _inputs(self, operands: Sequence[Tensor]) -> dict[str, Tensor]:
         tensors = dict(zip("qkv", map(unstretched, operands[:3])))
         for name, tensor in zip(self.extras, operands[3:]):
-            tensors[_LENGTH_NAMES.get(name, name)] = (
-                _compact(tensor) if name == "bias" else tensor.view(-1, 1, 1, 1)
-            )
+            if name == "bias":
+                tensors[name] = _as_cudnn_bias(tensor, operands[0].shape[2], operands[1].shape[2])
+            else:
+                tensors[_LENGTH_NAMES[name]] = tensor.view(-1, 1, 1, 1)
         return tensors

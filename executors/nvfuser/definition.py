@@ -31,13 +31,16 @@ _RENAMED = {"div": "truediv", "trunc_div": "div", "amax": "max", "amin": "min"}
 
 @dataclass
 class Definition:
-    """The source of `define(fd)`. The fusion takes the tensors, and then the scalars."""
+    """The source of `define(fd)`. The fusion takes the tensors, and then the scalars.
+
+    After the region's results it returns flags, each true if an index was in range throughout.
+    """
 
     source: str
     # Sizes, random streams, and tensors on the host whose one number is passed.
-    scalars: list[Size | Value]
-    # After the region's results come this many flags, each true if an index was in range throughout.
-    index_checks: int
+    scalars: list[tuple[Size | Value, torch.dtype]]
+    # nvFuser's optimisations to turn off.
+    disabled: tuple[str, ...]
 
 
 class DefinitionWriter:
@@ -45,7 +48,10 @@ class DefinitionWriter:
         self._lines: list[str] = []
         self._by_source: dict[str, str] = {}
         self._names = {value: self._define_tensor(value, layout) for value, layout in inputs.items()}
-        self._scalars: dict[Size | Value, str] = {}
+        self._scalars: dict[tuple[Size | Value, torch.dtype], str] = {}
+        # The values that come from a pad or a cat.
+        self._resized: set[Value] = set()
+        self._reduced_by: dict[str, set[str]] = {}
         self._index_checks: dict[str, None] = {}
 
     def add(self, node: Node) -> None:
@@ -58,6 +64,9 @@ class DefinitionWriter:
         else:
             results = [getattr(self, f"_{node.prim.name}")(*node.inputs, **node.params)]
         self._names.update(zip(node.outputs, results))
+        inherits = node.prim.kind is not Kind.REDUCTION and node.prim is not P.broadcast
+        if node.prim in (P.cat, P.splice) or (inherits and not self._resized.isdisjoint(node.inputs)):
+            self._resized.add(node.output)
 
     def finish(self, outputs: dict[Value, Shape]) -> Definition:
         for value, strides in outputs.items():
@@ -69,7 +78,12 @@ class DefinitionWriter:
             self._lines.append(f"fd.add_output({name})")
         self._lines += [f"fd.add_output({name})" for name in self._index_checks]
         source = "\n    ".join(["def define(fd):", *self._lines]) + "\n"
-        return Definition(source, list(self._scalars), len(self._index_checks))
+        # A fused multiply-add rounds differently from eager, and from the same value recomputed.
+        disabled = ["fma"]
+        # This one fills a tensor's spare lanes with a reduction's identity, and fails if two differ.
+        if any(len(kinds) > 1 for kinds in self._reduced_by.values()):
+            disabled.append("predicate_elimination")
+        return Definition(source, list(self._scalars), tuple(disabled))
 
     def _fresh(self, source: str) -> str:
         name = f"t{len(self._lines)}"
@@ -99,9 +113,14 @@ class DefinitionWriter:
         )
 
     def _argument(self, scalar: Size | Value, dtype: torch.dtype) -> str:
-        if scalar not in self._scalars:
-            self._scalars[scalar] = self._fresh(f"fd.define_scalar(dtype={DATA_TYPES[dtype]})")
-        return self._scalars[scalar]
+        """Converted on the host, since nvFuser fails on a cast of a scalar."""
+        key = (
+            scalar,
+            torch.float64 if dtype.is_floating_point else torch.bool if dtype is torch.bool else torch.int64,
+        )
+        if key not in self._scalars:
+            self._scalars[key] = self._fresh(f"fd.define_scalar(dtype={DATA_TYPES[key[1]]})")
+        return self._scalars[key]
 
     def _size(self, size: Size) -> str:
         return str(size) if isinstance(size, int) else self._argument(size, torch.int64)
@@ -110,8 +129,9 @@ class DefinitionWriter:
         return f"[{', '.join(map(self._size, sizes))}]"
 
     def _number(self, number: Any, dtype: torch.dtype = torch.int64) -> str:
+        assert number is not None, "a value is neither defined nor a constant"
         if isinstance(number, Expr):
-            return self._cast(self._size(number), dtype)
+            return self._argument(number, dtype)
         text = (
             f'float("{number}")' if isinstance(number, float) and not math.isfinite(number) else repr(number)
         )
@@ -131,6 +151,15 @@ class DefinitionWriter:
     def _wide(self, value: Value) -> str:
         name = self._tensor(value)
         return self._cast(name, torch.float32) if value.dtype in LOW_PRECISION else name
+
+    def _settled(self, value: Value) -> str:
+        """`value`, by way of memory if it was resized. Reducing it directly can fail."""
+        if value not in self._resized:
+            return self._tensor(value)
+        cast = value.made_by(P.convert)
+        if cast and cast.inputs[0].dtype.itemsize < value.dtype.itemsize:
+            return self._cast(self._settled(cast.inputs[0]), value.dtype)
+        return self._op("segment_set", self._tensor(value))
 
     def _stretched(self, name: str, shape: Shape, dims: Sequence[int] | None = None) -> str:
         dims = range(len(shape)) if dims is None else dims
@@ -171,9 +200,11 @@ class DefinitionWriter:
         dims = [dim for dim in node.params["dims"] if source.shape[dim] != 1]
 
         def reduce(op: str, name: str) -> str:
+            self._reduced_by.setdefault(name, set()).add(op)
             return self._op(op, name, dims, True) if dims else name
 
-        x = self._wide(source)
+        x = self._settled(source)
+        x = self._cast(x, torch.float32) if dtype in LOW_PRECISION else x
         if node.prim is not P.softmax_stats:
             return [self._cast(reduce(_RENAMED.get(node.prim.name, "sum"), x), dtype)]
         peak = self._op("maximum", reduce("max", x), self._number(torch.finfo(dtype).min, dtype))
@@ -183,8 +214,7 @@ class DefinitionWriter:
         return self._op("iota", self._number(size), self._number(0), self._number(1), DATA_TYPES[torch.int64])
 
     def _transfer(self, scalar: Value, device: torch.device) -> str:
-        passed = torch.float64 if scalar.dtype.is_floating_point else scalar.dtype
-        return self._full((), self._argument(scalar, passed), scalar.dtype)
+        return self._full((), self._argument(scalar, scalar.dtype), scalar.dtype)
 
     def _copy(self, x: Value, strides: Shape) -> str:
         return self._tensor(x)
@@ -207,29 +237,15 @@ class DefinitionWriter:
         return self._op("permute", self._tensor(x), list(dims))
 
     def _broadcast(self, x: Value, shape: Shape) -> str:
-        return self._stretched(self._tensor(x), shape)
-
-    def _narrow(self, x: Value, dim: int, start: Size, size: Size, step: Size = 1) -> str:
-        starts = self._sizes(P.replaced((0,) * x.rank, dim, start))
-        ends = self._sizes(P.replaced(x.shape, dim, start + size))
-        return self._op("slice", self._tensor(x), starts, ends, [1] * x.rank, True)
+        return self._stretched(self._settled(x), shape)
 
     def _cat(self, *pieces: Value, dim: int) -> str:
         return self._op("cat", f"[{', '.join(map(self._tensor, pieces))}]", dim)
 
     def _splice(self, base: Value, update: Value, dim: int, start: Size, step: Size) -> str:
-        end = start + update.shape[dim]
-        after = base.shape[dim] - end
-        fill = None if base in self._names else P.constant_value(base)
-        if fill is not None:
-            widths = self._sizes([0, 0] * (base.rank - 1 - dim) + [start, after])
-            return self._cast(
-                self._op("pad", self._wide(update), widths, self._number(fill, base.dtype)), base.dtype
-            )
-        pieces = [self._tensor(update)]
-        pieces = [self._narrow(base, dim, 0, start), *pieces] if start != 0 else pieces
-        pieces = [*pieces, self._narrow(base, dim, end, after)] if after != 0 else pieces
-        return self._op("cat", f"[{', '.join(pieces)}]", dim)
+        widths = [0, 0] * (base.rank - 1 - dim) + [start, base.shape[dim] - start - update.shape[dim]]
+        fill = self._number(P.constant_value(base), base.dtype)
+        return self._cast(self._op("pad", self._wide(update), self._sizes(widths), fill), base.dtype)
 
     def _checked(self, index: Value, size: Size) -> str:
         """nvFuser does not check indices. A bad one reads as 0, and is reported by a flag."""
@@ -273,12 +289,13 @@ class DefinitionWriter:
         def high(name: str) -> str:
             return low(by_number("bitwise_right_shift", name, 32))
 
-        axes = [self._stretched(self._iota(size), shape, [dim]) for dim, size in enumerate(shape)]
-        index = self._flat_index(axes, shape) if shape else self._full((), self._number(0), torch.int64)
+        # The count and the stream are arguments, so that every draw shares one definition.
+        index = self._op(
+            "iota", self._argument(shape[0], torch.int64), self._number(0), self._number(1), "DataType.Int"
+        )
         block, word = by_number("bitwise_right_shift", index, 2), by_number("bitwise_and", index, 3)
-        # The stream is an argument, so that layers share one definition.
         words = [low(block), high(block), self._argument(stream, torch.int64), self._number(0)]
-        key = self._stretched(self._tensor(seed), shape, []) if shape else self._tensor(seed)
+        key = self._op("broadcast", self._tensor(seed), [True])
         keys = [low(key), high(key)]
         for _ in range(philox.ROUNDS):
             first, second = (by_number("mul", words[i], m) for i, m in zip((0, 2), philox.MULTIPLIERS))

@@ -1,18 +1,22 @@
 """Which primitives go to nvFuser."""
 
 import importlib.metadata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 
 import torch
 
 from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
+from fusionbackend.executors.nvfuser import rewrites
 from fusionbackend.executors.nvfuser.definition import DATA_TYPES
 from fusionbackend.executors.nvfuser.region import FusionRegion
 from fusionbackend.executors.placement import Placement
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Value
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.sizes import Shape, hint, product
 
 _NOT_IN_NVFUSER = (P.scatter, P.flip, P.strip_sums)
+# nvFuser 0.2.36 fails on a reduction that spans blocks and cannot be vectorised.
+_LONGEST_ODD_REDUCTION = 8192
 
 
 def why_not_importable() -> str | None:
@@ -28,6 +32,12 @@ def why_not_importable() -> str | None:
     return None
 
 
+def _is_stretched(x: Value, dim: int) -> bool:
+    """Whether nvFuser sees a dimension as a broadcast, which it cannot resize correctly."""
+    stretch = x.made_by(P.broadcast)
+    return (stretch.inputs[0] if stretch else x).shape[dim] == 1
+
+
 class NvfuserExecutor(Executor):
     name = "nvfuser"
     fuses = True
@@ -36,9 +46,26 @@ class NvfuserExecutor(Executor):
         return why_not_importable() or missing_gpu()
 
     def claims(self, node: Node) -> bool:
-        if not is_fusible(node, "cuda") or node.prim in _NOT_IN_NVFUSER or node.params.get("step", 1) != 1:
+        if not is_fusible(node, "cuda") or node.prim in _NOT_IN_NVFUSER:
             return False
+        if node.prim is P.cat and any(_is_stretched(piece, node.params["dim"]) for piece in node.inputs):
+            return False
+        if node.prim.kind is Kind.REDUCTION:
+            length = hint(product(node.inputs[0].shape[dim] for dim in node.params["dims"]))
+            if length % 2 and length > _LONGEST_ODD_REDUCTION:
+                return False
+        if node.prim is P.splice:
+            update, dim = node.inputs[1], node.params["dim"]
+            needs_padding = update.shape[dim] != 1 and P.constant_value(update) is None
+            if node.params["step"] != 1 or (needs_padding and _is_stretched(update, dim)):
+                return False
         return all(value.dtype in DATA_TYPES for value in (*node.inputs, *node.outputs))
+
+    def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
+        return rewrites.prepare(program, owned)
+
+    def reads_from_memory(self, node: Node) -> Sequence[Value]:
+        return [node.output] if node.prim is P.narrow else node.inputs[:1] if node.prim is P.gather else []
 
     def region(self, root: Node, placement: Placement) -> Region:
         return FusionRegion(self, [root], placement)

@@ -26,17 +26,16 @@ _MOST_NODES = 200
 class Fusion:
     """A built definition. nvFuser compiles it at the first call, and again when sizes need another kernel."""
 
-    def __init__(self, source: str, index_checks: int, device: int) -> None:
+    def __init__(self, source: str, disabled: tuple[str, ...], device: int) -> None:
         import nvfuser_direct
 
         with nvfuser_direct.FusionDefinition() as self._definition:
             load_source(source, "define", {"DataType": nvfuser_direct.DataType})(self._definition)
-        self._index_checks = index_checks
+        self._disabled = list(disabled)
         self._device = device
 
     def __call__(self, strides: Sequence[tuple[int, ...]], *arguments: Any) -> list[torch.Tensor]:
-        # A fused multiply-add rounds differently from eager, and from the same value recomputed.
-        results = self._definition.execute(arguments, device=self._device, _disable_options=["fma"])
+        results = self._definition.execute(arguments, device=self._device, _disable_options=self._disabled)
         for flag in results[len(strides) :]:
             torch_internals.assert_on_device(flag, "index out of range")
         # Where no arithmetic is involved, nvFuser returns a view. Buffers must be fresh.
@@ -53,17 +52,6 @@ class Fusion:
 
 # Equal definitions share their kernels, across layers, passes and graphs.
 fusion_for = functools.cache(Fusion)
-
-
-def _table_sources(node: Node, placement: Placement) -> list[Value]:
-    """What the table of a gather is computed from."""
-    if node.prim is not P.gather:
-        return []
-    table = node.inputs[0]
-    producers = (
-        ancestry([table.node], placement.buffers) if table.node and table not in placement.buffers else []
-    )
-    return [table, *(operand for producer in producers for operand in producer.inputs)]
 
 
 class FusionRegion(Region):
@@ -93,8 +81,11 @@ class FusionRegion(Region):
         if self.roots[0].output.device != later.roots[0].output.device:
             return "they are on different devices"
         own = {value for root in self.roots for value in root.outputs}
-        if any(not own.isdisjoint(_table_sources(node, self.placement)) for node in later.nodes):
-            return "the consumer indexes the producer's result, which has to be in memory"
+        in_memory = (value for node in later.nodes for value in self.executor.reads_from_memory(node))
+        if not own.isdisjoint(self.placement.views.get(value, [value])[0] for value in in_memory):
+            return "the consumer slices or indexes the producer's result, which has to be in memory"
+        if any(node.prim is P.uniform for node in (*self.nodes, *later.nodes)):
+            return "random numbers are drawn in a region of their own"
         saved = sum(value.likely_bytes for value in later.reads if value in own or value in self.reads)
         largest = min(max(v.likely_bytes for root in r.roots for v in root.outputs) for r in (self, later))
         if own.isdisjoint(later.reads) and saved * 4 <= largest:
@@ -109,28 +100,30 @@ class FusionRegion(Region):
             outside[value] = (value, Strided(value.shape, buffers[value] or ()))
         inner = []
         for node in self._nodes:
+            value = node.output
             is_view = node.prim.kind is Kind.VIEW and node.prim is not P.broadcast and node not in self.roots
             buffer, layout = outside.get(node.inputs[0], (None, None)) if is_view else (None, None)
             if buffer and (layout := layouts.viewed(layout, [node])):
-                outside[node.output] = (buffer, layout)
+                outside[value] = (buffer, layout)
+            elif node.prim is P.narrow:
+                outside[value] = self.placement.views[value]
             else:
                 inner.append(node)
         used = (x for node in inner if node.prim is not P.transfer for x in node.inputs)
-        self._inputs = {value: outside[value] for value in used if value in outside}
         self._outputs = {v: buffers[v] or () for root in self.roots for v in root.outputs if v in needed}
+        self._inputs = {value: outside[value] for value in (*used, *self._outputs) if value in outside}
         writer = DefinitionWriter({value: layout for value, (_, layout) in self._inputs.items()})
         for node in inner:
             writer.add(node)
         self.definition = writer.finish(self._outputs)
         self.fusion = fusion_for(
-            self.definition.source, self.definition.index_checks, self.roots[0].output.device.index
+            self.definition.source, self.definition.disabled, self.roots[0].output.device.index
         )
 
     def emit(self, writer: FunctionWriter) -> None:
         arguments = [writer.literal(tuple(self._outputs.values()))]
         arguments += [writer.view(buffer, layout) for buffer, layout in self._inputs.values()]
-        for scalar in self.definition.scalars:
-            arguments.append(
-                f"{writer.name(scalar)}.item()" if isinstance(scalar, Value) else writer.literal(scalar)
-            )
+        for scalar, dtype in self.definition.scalars:
+            source = f"{writer.name(scalar)}.item()" if isinstance(scalar, Value) else writer.literal(scalar)
+            arguments.append(f"float({source})" if dtype.is_floating_point else source)
         writer.attempt(self, self.fusion, self.name, ", ".join(arguments), list(self._outputs))

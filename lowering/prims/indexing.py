@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 import fusionbackend.lowering.prims as P
+from fusionbackend.lowering.arithmetic import within
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require, same_shape
 from fusionbackend.lowering.sizes import Shape, Size, hint
 
@@ -32,6 +33,13 @@ class Gather(Primitive):
 
     def reference(self, x: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
         return torch.ops.aten.index(x, _without_wrapping(x, indices))
+
+    def fold(self, x: Value, index: Value, *others: Value) -> Value | None:
+        position = P.constant_value(index)
+        if others or position is None or not within(position, x.shape[0]):
+            return None
+        row = P.reshape(P.narrow(x, 0, position, 1), shape=x.shape[1:])
+        return P.broadcast_to(row, index.shape + row.shape)
 
     def vjp(self, primal: Primal, g: Value) -> list[Value | None]:
         x, *indices = primal.inputs

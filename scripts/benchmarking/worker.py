@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import re
+import statistics
 import tempfile
 import time
 import traceback
@@ -27,6 +28,7 @@ KERNEL_KINDS = {
     "other": r"",
 }
 _PROFILED_STEPS = 3
+_PAUSE_SECONDS = 0.15
 
 
 def _synchronize() -> None:
@@ -148,28 +150,34 @@ class Trial:
         return (time.perf_counter() - started) * 1e3 / steps
 
     def profile(self) -> dict[str, Any]:
+        """GPU time and launches of the median of a few separate steps."""
         if not ON_GPU:
             return {}
         self._step(self._function)
         torch.cuda.reset_peak_memory_stats()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             for _ in range(_PROFILED_STEPS):
+                # Back-to-back steps hit the card's power limit, and the clock then swings between them.
+                time.sleep(_PAUSE_SECONDS)
                 self._step(self._function)
-            _synchronize()
+                _synchronize()
+        events = [e for e in profiler.events() or () if e.device_type == torch.autograd.DeviceType.CUDA]
+        events.sort(key=lambda event: event.time_range.start)
+        count = len(events) // _PROFILED_STEPS
+        steps = [events[step * count : (step + 1) * count] for step in range(_PROFILED_STEPS)]
+        totals = [sum(event.device_time for event in step) / 1e3 for step in steps]
         by_kind: Counter[str] = Counter(dict.fromkeys(KERNEL_KINDS, 0))
         by_name: Counter[str] = Counter()
-        launches = [
-            event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA
-        ]
-        for event in launches:
+        for event in steps[totals.index(statistics.median_low(totals))]:
             kind = next(kind for kind, pattern in KERNEL_KINDS.items() if re.search(pattern, event.name))
-            by_kind[kind] += event.device_time / 1e3 / _PROFILED_STEPS
-            by_name[event.name[:100]] += event.device_time / 1e3 / _PROFILED_STEPS
+            by_kind[kind] += event.device_time / 1e3
+            by_name[event.name[:100]] += event.device_time / 1e3
         return {
             "gpu_ms": sum(by_kind.values()),
+            "gpu_ms_by_step": totals,
             "gpu_ms_by_kind": dict(by_kind),
             "gpu_ms_by_kernel": dict(by_name.most_common(40)),
-            "launches": round(len(launches) / _PROFILED_STEPS),
+            "launches": count,
             "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
         }
 

@@ -13,6 +13,13 @@ import fusionbackend
 
 SMALL = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 101}
 DECODER = SMALL | {"num_key_value_heads": 2, "intermediate_size": 88}
+# With heads one wide, the rotary half is an empty slice and Q and K broadcast wider than V.
+NARROW_HEADS = DECODER | {
+    "hidden_size": 28,
+    "num_attention_heads": 28,
+    "num_hidden_layers": 1,
+    "pad_token_id": 15,
+}
 
 
 def build(target, kind, config, dtype, head="AutoModelForCausalLM"):
@@ -37,8 +44,7 @@ def batch(target, rows, length, padded=False, classes=16):
     ("kind", "config", "padded"),
     [
         ("qwen2", DECODER | {"tie_word_embeddings": True}, False),
-        # With heads one wide, the rotary half is an empty slice and Q and K broadcast wider than V.
-        ("qwen2", DECODER | {"hidden_size": 4, "num_hidden_layers": 1, "pad_token_id": 15}, False),
+        ("qwen2", NARROW_HEADS, False),
         ("llama", DECODER, True),
         ("falcon", SMALL | {"num_kv_heads": 2, "new_decoder_architecture": True}, False),
     ],

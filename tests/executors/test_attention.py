@@ -10,7 +10,7 @@ from fusionbackend.executors.cudnn import graphs
 pytestmark = [pytest.mark.gpu, needs("cudnn")]
 
 CUDNN, TORCH = Target("cuda", "cudnn,triton"), Target("cuda", "triton")
-MASKS = ["none", "causal", "window", "lengths", "causal lengths", "holes", "learned bias"]
+MASKS = ["none", "causal", "window", "lengths", "causal lengths", "holes", "pattern", "learned bias"]
 
 
 def attention_executors():
@@ -30,6 +30,7 @@ def attend_with(masking, dropout=0.0):
             "lengths": keep,
             "causal lengths": keep & (j <= i),
             "holes": keep & (j % 5 != 1),
+            "pattern": (i + j) % 3 != 0,
             "learned bias": bias,
         }
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))

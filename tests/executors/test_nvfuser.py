@@ -35,7 +35,8 @@ def test_random_numbers_are_those_of_the_other_executors():
     drawn = NVFUSER.compile(lambda x: torch.rand_like(x) + 0 * x)(x)
     torch.manual_seed(3)
     assert torch.equal(drawn, philox_uniform(torch.randint(2**63 - 1, (), device="cuda"), x.shape, stream=1))
-    assert only_graph().subgraphs[0].passes[0].launches("nvfuser") == 1
+    regions = only_graph().subgraphs[0].passes[0].regions
+    assert [region.executor for region in regions if "uniform" in region.primitives] == ["nvfuser"]
 
 
 @pytest.mark.gpu
