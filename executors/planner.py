@@ -48,7 +48,8 @@ def compile_pass(
 ) -> CompiledPass:
     """Each node goes to the first executor that claims it, and to the next if that one then fails."""
     refused: set[tuple[Executor, Node]] = set()
-    for executor in executors[:-1]:
+    # Rewrites of library calls add nodes that the fusing executors then prepare too.
+    for executor in sorted(executors, key=lambda each: each.fuses):
         if owned := {node for node in program.nodes if _owner(node, executors, refused) is executor}:
             program = executor.prepare(program, input_strides, owned)
     verify(program)

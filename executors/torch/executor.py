@@ -1,13 +1,17 @@
 """Runs each primitive through its torch reference, and matmuls straight into their buffers."""
 
+from collections.abc import Sequence, Set
+
 import torch
 
 from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.interface import Executor, LibraryCall, Region
 from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import with_strides
 
 
@@ -54,6 +58,11 @@ class TorchExecutor(Executor):
 
     def claims(self, node: Node) -> bool:
         return True
+
+    def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
+        return pad_matmuls(
+            program, input_strides, {node for node in owned if node.output.device.type == "cuda"}
+        )
 
     def region(self, root: Node, placement: Placement) -> Region:
         return TorchCall(self, root, placement)

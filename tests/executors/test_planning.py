@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from harness import Target, needs, only_graph
 
 from fusionbackend.executors.nvfuser.region import Fusion
+from fusionbackend.executors.torch import TorchExecutor
+from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.launcher import GpuLauncher, Launcher
 
@@ -139,3 +141,22 @@ def test_a_smaller_batch_works_after_running_out_of_memory(executors):
         compiled(gpu.randn(1 << 19))
     gpu.check(function, gpu.randn(100), compiled=compiled, tolerance={"rtol": 1e-3, "atol": 1e-3})
     assert not any(each.failures for each in only_graph().subgraphs[0].passes)
+
+
+@pytest.mark.parametrize("sizes", [(256, 264, 259), (257, 259, 256)], ids=str)
+def test_unaligned_matmuls_are_padded(native, monkeypatch, sizes):
+    shapes = []
+
+    def prepare(self, program, input_strides, owned):
+        program = pad_matmuls(program, input_strides, owned)
+        shapes.extend(node.output.shape for node in program.nodes if node.prim.name == "matmul")
+        return program
+
+    monkeypatch.setattr(TorchExecutor, "prepare", prepare)
+    rows, inner, columns = sizes
+    tensors = [
+        native.randn(*shape, dtype=torch.bfloat16) for shape in ((rows, inner), (columns, inner), (columns,))
+    ]
+    native.check_accuracy(lambda x, w, b: F.linear(x, w, b), *tensors)
+    assert len(shapes) == 3
+    assert all(width % 8 == 0 for _, width in shapes)

@@ -1,0 +1,90 @@
+"""Seeded random programs of views, writes, joins, gathers and reductions, against eager.
+
+Set RANDOM_PROGRAMS to run more of them.
+"""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+SIZES = [1, 2, 3, 4, 5, 6, 8, 16, 17, 33, 70]
+
+
+def random_statement(rng, names, values):
+    """Source for an expression over the earlier values, or for a write to one. It may be invalid."""
+    a, b = (rng.choice(names[-3:] if rng.random() < 0.7 else names) for _ in range(2))
+    rank = max(values[a].dim(), 1)
+    d, e = rng.randrange(rank), rng.randrange(rank)
+    part = "[" + ":, " * d + rng.choice(["1:", ":-1", "::2", "1::3", "0", "-1", "2:4", "None"]) + "]"
+    keep = rng.random() < 0.5
+    return rng.choice(
+        [
+            f"{a} + {b}",
+            f"{a} * {b}.sin()",
+            f"torch.where({a} > 0.1, {a}, {b})",
+            f"{a}.tanh()",
+            f"{a} * torch.arange({a}.shape[-1], device={a}.device).cos()",
+            f"{a}{part}",
+            f"{a}.transpose({d}, {e})",
+            f"{a}.flatten({min(d, e)}, {max(d, e)})",
+            f"{a}.unflatten({d}, (2, -1))",
+            f"{a}.reshape(-1, {a}.shape[0])",
+            f"{a}.unsqueeze({d}).expand(*{a}.shape[:{d}], 3, *{a}.shape[{d}:])",
+            f"{a}.contiguous()",
+            f"{a}.flip({d})",
+            f"{a}.roll(2, {d})",
+            f"torch.cat([{a}, {b}, {a}{part}], {d})",
+            f"torch.cat([{a} * 2, {a}], {d})",
+            f"F.pad({a}, ({rng.randint(-1, 2)}, {rng.randint(0, 3)}), value=0.5)",
+            f"{a}.index_select({d}, index % {a}.shape[{d}])",
+            f"{a}.index_add({d}, index % {a}.shape[{d}], {a}.index_select({d}, index * 0))",
+            f"{a}.sum({d}, keepdim={keep})",
+            f"{a}.mean(({min(d, e)}, -1), keepdim={keep})",
+            f"{a} - {a}.logsumexp({d}, keepdim=True)",
+            f"{a}.softmax({d})",
+            f"{a} @ {b}.mT * 0.1",
+            f"{a}{part}.mul_(0.5).add_(1)",
+            f"{a}{part}.copy_({b}.sum().cos())",
+        ]
+    )
+
+
+def random_program(rng, inputs):
+    """Source whose every statement, and whose backward, is valid in eager."""
+    lines, names = ["a = x * 1", "b = y * 1"], ["a", "b"]
+
+    def run(lines):
+        values = {"torch": torch, "F": F, **dict(zip(("x", "y", "index"), inputs))}
+        exec("\n".join(lines), values)
+        return values
+
+    values = run(lines)
+    for attempt in range(40):
+        name = f"v{attempt}"
+        line = f"{name} = {random_statement(rng, names, values)}"
+        try:
+            trial = run([*lines, line])
+            torch.autograd.grad(sum(trial[each].sum() for each in [*names, name]), inputs[:2])
+        except (RuntimeError, IndexError):
+            continue
+        written_twice = "_(" in line and 0 in trial[name].stride()
+        if trial[name].numel() <= 4000 and not written_twice and len(names) < 14:
+            lines, names, values = [*lines, line], [*names, name], trial
+    returned = ", ".join([names[-1], *rng.sample(names, 3)])
+    return "\n    ".join(["def program(x, y, index):", *lines, f"return {returned}"])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", "16"))))
+def test_random_program(target, seed):
+    rng = random.Random(seed)
+    shape = [rng.choice(SIZES[:7]), rng.choice(SIZES), rng.choice(SIZES[:9])][rng.randrange(2) :]
+    x = target.randn(*shape, dtype=torch.float64)
+    y = target.randn(*reversed(shape), dtype=torch.float64, grad=False)
+    inputs = x, y.permute(*reversed(range(y.dim()))).requires_grad_(), target.randint(0, 100, 5)
+    source, namespace = random_program(rng, inputs), {"torch": torch, "F": F}
+    print(source)
+    exec(source, namespace)
+    target.check(namespace["program"], *inputs, dynamic=seed % 3 == 0, tolerance={"rtol": 1e-5, "atol": 1e-5})
