@@ -18,6 +18,7 @@ def install():
     np.seterr(all="ignore")
     _round_to_bfloat16(interpreter)
     _allow_run_time_loop_bounds(interpreter)
+    _type_comparisons(interpreter)
     _supply_libdevice(interpreter)
     _speed_up_nan_reductions(interpreter)
     _check_assertions(interpreter)
@@ -47,6 +48,19 @@ def _allow_run_time_loop_bounds(interpreter):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor
+
+
+def _type_comparisons(interpreter):
+    """A comparison keeps its operands' type, so broadcasting it turns it back into that type."""
+    import triton.language as tl
+
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed(self, *args):
+        result = binary_op(self, *args)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    interpreter.InterpreterBuilder.binary_op = typed
 
 
 def _supply_libdevice(interpreter):

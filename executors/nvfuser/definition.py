@@ -39,22 +39,27 @@ class Definition:
     source: str
     # Sizes, random streams, and tensors on the host whose one number is passed.
     scalars: list[tuple[Size | Value, torch.dtype]]
-    # nvFuser's optimisations to turn off.
-    disabled: tuple[str, ...]
 
 
 class DefinitionWriter:
-    def __init__(self, inputs: dict[Value, Strided]) -> None:
+    def __init__(self, inputs: dict[Value, Strided], nodes: Sequence[Node]) -> None:
         self._lines: list[str] = []
         self._by_source: dict[str, str] = {}
         self._names = {value: self._define_tensor(value, layout) for value, layout in inputs.items()}
         self._scalars: dict[tuple[Size | Value, torch.dtype], str] = {}
         # The values that come from a pad or a cat.
         self._resized: set[Value] = set()
-        self._reduced_by: dict[str, set[str]] = {}
         self._index_checks: dict[str, None] = {}
+        self._has_permuted_input = any(
+            _is_permuted(layout.shape, layout.strides) for layout in inputs.values()
+        )
+        # A size is read off an input where it can be, so that nvFuser sees which extents are equal.
+        self._extents = {size: (self._names[x], dim) for x in inputs for dim, size in enumerate(x.shape)}
+        self._mixes_reductions = len({node.prim for node in nodes if node.prim.kind is Kind.REDUCTION}) > 1
+        for node in nodes:
+            self._add(node)
 
-    def add(self, node: Node) -> None:
+    def _add(self, node: Node) -> None:
         if P.constant_value(node.output) is not None:
             return
         if node.prim.kind is Kind.POINTWISE:
@@ -73,17 +78,13 @@ class DefinitionWriter:
             ranks = _stride_order(value.shape, strides)
             # Each output needs a value of its own, so this is never shared.
             name = self._fresh(f"fd.ops.set({self._tensor(value)})")
-            if ranks != sorted(ranks, reverse=True):
+            # Left to itself, nvFuser lays an output out like the inputs.
+            if (self._has_permuted_input or _is_permuted(value.shape, strides)) and value.rank > 1:
                 name = self._fresh(f"fd.ops.stride_order({name}, {ranks})")
             self._lines.append(f"fd.add_output({name})")
         self._lines += [f"fd.add_output({name})" for name in self._index_checks]
         source = "\n    ".join(["def define(fd):", *self._lines]) + "\n"
-        # A fused multiply-add rounds differently from eager, and from the same value recomputed.
-        disabled = ["fma"]
-        # This one fills a tensor's spare lanes with a reduction's identity, and fails if two differ.
-        if any(len(kinds) > 1 for kinds in self._reduced_by.values()):
-            disabled.append("predicate_elimination")
-        return Definition(source, list(self._scalars), tuple(disabled))
+        return Definition(source, list(self._scalars))
 
     def _fresh(self, source: str) -> str:
         name = f"t{len(self._lines)}"
@@ -99,7 +100,7 @@ class DefinitionWriter:
         return self._shared(f"fd.ops.{name}({', '.join(map(str, arguments))})")
 
     def _define_tensor(self, value: Value, layout: Strided) -> str:
-        shape, strides = layout.shape, layout.strides
+        shape, strides, _ = passed_layout(layout)
         contiguity: list[bool | None] = []
         expected: Size = 1
         for dim in reversed(memory_order(shape, strides)):
@@ -108,9 +109,10 @@ class DefinitionWriter:
             expected = expected if is_broadcast else strides[dim] * shape[dim]
         sizes = [size if isinstance(size, int) else -1 for size in shape]
         options = f"contiguity={contiguity}, dtype={DATA_TYPES[value.dtype]}"
-        return self._fresh(
+        name = self._fresh(
             f"fd.define_tensor(shape={sizes}, {options}, stride_order={_stride_order(shape, strides)})"
         )
+        return self._reshaped(name, shape, layout.shape)
 
     def _argument(self, scalar: Size | Value, dtype: torch.dtype) -> str:
         """Converted on the host, since nvFuser fails on a cast of a scalar."""
@@ -123,7 +125,13 @@ class DefinitionWriter:
         return self._scalars[key]
 
     def _size(self, size: Size) -> str:
-        return str(size) if isinstance(size, int) else self._argument(size, torch.int64)
+        if isinstance(size, int):
+            return str(size)
+        return (
+            self._op("size", *self._extents[size])
+            if size in self._extents
+            else self._argument(size, torch.int64)
+        )
 
     def _sizes(self, sizes: Sequence[Size]) -> str:
         return f"[{', '.join(map(self._size, sizes))}]"
@@ -175,6 +183,8 @@ class DefinitionWriter:
             for x, constant in zip(node.inputs, constants)
         ]
         if name == "convert":
+            if dtype is torch.float32 and node.inputs[0].dtype in LOW_PRECISION:
+                return operands[0]
             through_float = dtype in LOW_PRECISION and not node.inputs[0].dtype.is_floating_point
             result = self._cast(operands[0], torch.float32) if through_float else operands[0]
         elif name == "exp_below":
@@ -193,20 +203,31 @@ class DefinitionWriter:
             result = self._op("mod", *operands)
         else:
             result = self._op(_RENAMED.get(name, name), *operands)
-        return self._cast(result, dtype)
+        needs_cast = dtype in LOW_PRECISION or name in ("convert", "where")
+        return self._cast(result, dtype) if needs_cast else result
+
+    def _reduced(self, op: str, name: str, rank: int, dims: list[int]) -> str:
+        """nvFuser's own `keepdim` leaves a stretched dimension stretched."""
+        if not dims:
+            return name
+        return self._op("broadcast", self._op(op, name, dims, False), [dim in dims for dim in range(rank)])
 
     def _reduction(self, node: Node) -> list[str]:
         (source,), dtype = node.inputs, node.output.dtype
         dims = [dim for dim in node.params["dims"] if source.shape[dim] != 1]
 
         def reduce(op: str, name: str) -> str:
-            self._reduced_by.setdefault(name, set()).add(op)
-            return self._op(op, name, dims, True) if dims else name
+            # nvFuser fills an operand's spare lanes with the identity, and fails if two reductions differ
+            # in theirs. An op that changes nothing gives each an operand of its own.
+            if op != "sum" and self._mixes_reductions:
+                name = self._op("mul", name, self._number(1, dtype))
+            return self._reduced(op, name, source.rank, dims)
 
         x = self._settled(source)
         x = self._cast(x, torch.float32) if dtype in LOW_PRECISION else x
         if node.prim is not P.softmax_stats:
-            return [self._cast(reduce(_RENAMED.get(node.prim.name, "sum"), x), dtype)]
+            result = reduce(_RENAMED.get(node.prim.name, "sum"), x)
+            return [result if dtype in (torch.float32, torch.float64) else self._cast(result, dtype)]
         peak = self._op("maximum", reduce("max", x), self._number(torch.finfo(dtype).min, dtype))
         return [peak, reduce("sum", self._op("exp", self._op("sub", x, self._stretched(peak, source.shape))))]
 
@@ -224,6 +245,8 @@ class DefinitionWriter:
         old_core, new_core = (tuple(size for size in shape if size != 1) for shape in (old, new))
         if old == new:
             return name
+        if new[: len(old)] == old and old_core == new_core:
+            return self._op("broadcast", name, [dim >= len(old) for dim in range(len(new))])
         if old_core != old:
             name = self._op("squeeze", name, [dim for dim, size in enumerate(old) if size == 1])
         if old_core != new_core:
@@ -255,9 +278,7 @@ class DefinitionWriter:
         )
         dims = [dim for dim, length in enumerate(index.shape) if length != 1]
         flags = self._cast(valid, torch.int32)
-        self._index_checks[self._cast(self._op("min", flags, dims, True) if dims else flags, torch.bool)] = (
-            None
-        )
+        self._index_checks[self._cast(self._reduced("min", flags, index.rank, dims), torch.bool)] = None
         return self._op("where", valid, name, self._number(0))
 
     def _flat_index(self, coordinates: Sequence[str], shape: Shape) -> str:
@@ -311,6 +332,17 @@ class DefinitionWriter:
             bits = self._op("where", by_number("eq", word, position), words[position], bits)
         fraction = self._cast(by_number("bitwise_right_shift", bits, 8), torch.float32)
         return self._op("mul", fraction, self._number(2.0**-24, torch.float32))
+
+
+def _is_permuted(shape: Shape, strides: Shape) -> bool:
+    return memory_order(shape, strides) != tuple(range(len(shape)))
+
+
+def passed_layout(layout: Strided) -> Strided:
+    """An input as nvFuser gets it. A permuted one loses a last dimension of size 1, and regains it inside."""
+    if _is_permuted(layout.shape, layout.strides) and layout.shape[-1] == 1:
+        return passed_layout(Strided(layout.shape[:-1], layout.strides[:-1], layout.offset))
+    return layout
 
 
 def _stride_order(shape: Shape, strides: Shape) -> list[int]:

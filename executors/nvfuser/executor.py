@@ -65,6 +65,9 @@ class NvfuserExecutor(Executor):
         return rewrites.prepare(program, owned)
 
     def reads_from_memory(self, node: Node) -> Sequence[Value]:
+        if node.prim is P.reshape and (stretch := node.inputs[0].made_by(P.broadcast)):
+            # Merging a stretched dimension is reliable only straight from memory.
+            return [] if P.constant_value(node.output) is not None else stretch.inputs
         return [node.output] if node.prim is P.narrow else node.inputs[:1] if node.prim is P.gather else []
 
     def region(self, root: Node, placement: Placement) -> Region:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from fusionbackend.executors import layouts
 from fusionbackend.executors.codegen import FunctionWriter, load_source
 from fusionbackend.executors.interface import Executor, Region, name_after_ops
-from fusionbackend.executors.nvfuser.definition import Definition, DefinitionWriter
+from fusionbackend.executors.layouts import viewed
+from fusionbackend.executors.nvfuser.definition import Definition, DefinitionWriter, passed_layout
 from fusionbackend.executors.placement import Placement
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
@@ -26,22 +26,26 @@ _MOST_NODES = 200
 class Fusion:
     """A built definition. nvFuser compiles it at the first call, and again when sizes need another kernel."""
 
-    def __init__(self, source: str, disabled: tuple[str, ...], device: int) -> None:
+    def __init__(self, source: str, device: int) -> None:
         import nvfuser_direct
 
         with nvfuser_direct.FusionDefinition() as self._definition:
             load_source(source, "define", {"DataType": nvfuser_direct.DataType})(self._definition)
-        self._disabled = list(disabled)
         self._device = device
 
-    def __call__(self, strides: Sequence[tuple[int, ...]], *arguments: Any) -> list[torch.Tensor]:
-        results = self._definition.execute(arguments, device=self._device, _disable_options=self._disabled)
-        for flag in results[len(strides) :]:
+    def __call__(
+        self, layouts: Sequence[tuple[tuple[int, ...], tuple[int, ...]]], *arguments: Any
+    ) -> list[torch.Tensor]:
+        # A fused multiply-add rounds differently from eager, and from the same value recomputed.
+        results = self._definition.execute(arguments, device=self._device, _disable_options=["fma"])
+        for flag in results[len(layouts) :]:
             torch_internals.assert_on_device(flag, "index out of range")
         # Where no arithmetic is involved, nvFuser returns a view. Buffers must be fresh.
         taken = {torch_internals.storage_identity(x) for x in arguments if isinstance(x, torch.Tensor)}
         buffers = []
-        for result, wanted in zip(results, strides):
+        for result, (shape, wanted) in zip(results, layouts):
+            if result.shape != shape:
+                raise RuntimeError(f"nvFuser returned the shape {tuple(result.shape)} instead of {shape}")
             buffer = with_strides(result, wanted)
             if torch_internals.storage_identity(buffer) in taken:
                 buffer = P.copy.reference(buffer, wanted)
@@ -103,7 +107,7 @@ class FusionRegion(Region):
             value = node.output
             is_view = node.prim.kind is Kind.VIEW and node.prim is not P.broadcast and node not in self.roots
             buffer, layout = outside.get(node.inputs[0], (None, None)) if is_view else (None, None)
-            if buffer and (layout := layouts.viewed(layout, [node])):
+            if buffer and (layout := viewed(layout, [node])):
                 outside[value] = (buffer, layout)
             elif node.prim is P.narrow:
                 outside[value] = self.placement.views[value]
@@ -112,17 +116,15 @@ class FusionRegion(Region):
         used = (x for node in inner if node.prim is not P.transfer for x in node.inputs)
         self._outputs = {v: buffers[v] or () for root in self.roots for v in root.outputs if v in needed}
         self._inputs = {value: outside[value] for value in (*used, *self._outputs) if value in outside}
-        writer = DefinitionWriter({value: layout for value, (_, layout) in self._inputs.items()})
-        for node in inner:
-            writer.add(node)
+        writer = DefinitionWriter({value: layout for value, (_, layout) in self._inputs.items()}, inner)
         self.definition = writer.finish(self._outputs)
-        self.fusion = fusion_for(
-            self.definition.source, self.definition.disabled, self.roots[0].output.device.index
-        )
+        self.fusion = fusion_for(self.definition.source, self.roots[0].output.device.index)
 
     def emit(self, writer: FunctionWriter) -> None:
-        arguments = [writer.literal(tuple(self._outputs.values()))]
-        arguments += [writer.view(buffer, layout) for buffer, layout in self._inputs.values()]
+        arguments = [
+            writer.literal(tuple((value.shape, strides) for value, strides in self._outputs.items()))
+        ]
+        arguments += [writer.view(buffer, passed_layout(layout)) for buffer, layout in self._inputs.values()]
         for scalar, dtype in self.definition.scalars:
             source = f"{writer.name(scalar)}.item()" if isinstance(scalar, Value) else writer.literal(scalar)
             arguments.append(f"float({source})" if dtype.is_floating_point else source)

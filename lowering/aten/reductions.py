@@ -151,7 +151,9 @@ def vector_norm(
 @lowers(aten.logsumexp.default)
 def logsumexp(call: Call, x: Value, dim: Any, keepdim: bool = False) -> Value:
     x, dims = call.wide(x), _dims(x, dim)
-    peak = P.stop_gradient(_extreme(P.amax, x, dims))
+    if _count(x, dims) == 0:
+        return P.log(P.sum(x, dims=dims))
+    peak = P.stop_gradient(P.amax(x, dims=dims))
     peak = P.where(P.eq(P.abs(peak), float("inf")), 0, peak)
     return P.log(P.sum(P.exp(x - peak), dims=dims)) + peak
 

@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import only_graph
 
 SIZES = [1, 2, 3, 4, 5, 6, 8, 16, 17, 33, 70]
 
@@ -87,4 +88,8 @@ def test_random_program(target, seed):
     source, namespace = random_program(rng, inputs), {"torch": torch, "F": F}
     print(source)
     exec(source, namespace)
-    target.check(namespace["program"], *inputs, dynamic=seed % 3 == 0, tolerance={"rtol": 1e-5, "atol": 1e-5})
+    # nvFuser hits internal asserts on some of these. The next executor must then give the right values.
+    strict = "nvfuser" not in target.executors
+    tolerance = {"rtol": 1e-5, "atol": 1e-5}
+    target.check(namespace["program"], *inputs, dynamic=seed % 3 == 0, strict=strict, tolerance=tolerance)
+    assert not only_graph().fallbacks

@@ -180,6 +180,7 @@ def test_empty_and_scalar_tensors(target):
     def function(none, some, one):
         rows = none.reshape(0, 6)
         empties = rows * 2, rows.sum(0), rows.T @ rows, torch.cat([rows, some]), rows.softmax(0)
+        empties += (rows.logsumexp(0),)
         return *empties, one * some, one.sum(), one.softmax(0), one.exp()
 
     target.check(function, target.randn(2, 0, 3), target.randn(2, 6), target.randn())
