@@ -41,6 +41,19 @@ def extent(shape: Shape, strides: Shape) -> Size:
     return 0 if 0 in shape else 1 + total((size - 1) * stride for size, stride in zip(shape, strides))
 
 
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """False only if no two elements share memory, whatever the symbols' values."""
+    if is_dense(shape, strides):
+        return False
+    reach = 1
+    for dim in reversed(memory_order(shape, strides)):
+        size, stride = shape[dim], strides[dim]
+        if not (isinstance(size, int) and isinstance(stride, int)) or (size > 1 and stride < reach):
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 @memoised
 def reshape_groups(old: Shape, new: Shape) -> tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]:
     """The shortest runs of old and new dimensions that hold the same elements. Ones are left out."""

@@ -38,3 +38,13 @@ def test_benchmark_check_sees_one_wrong_gradient_among_many():
     assert error_ratio(right, right, right) == 0
     assert error_ratio([right[0], right[1] * 1.05, right[2]], right, right) > 2
     assert error_ratio([right[0] * float("nan"), *right[1:]], right, right) == float("inf")
+
+
+def test_a_share_of_pytorchs_operator_samples(tmp_path):
+    names = ["add", "floor_divide", "index_select", "linspace", "nn.functional.layer_norm", "softmax", "var"]
+    text = run("check_operators.py", *names, "fft.rfft", "--jobs", "1", "--page", tmp_path / "page.md")
+    for name in names:
+        assert f"{name} float32: compiles" in text
+        assert f"{name} bfloat16: compiles" in text
+    assert "fft.rfft float32: falls back" in text
+    assert "| float32 | 8 | 7 (88%) | 1 | 0 | 0 |" in (tmp_path / "page.md").read_text()

@@ -10,7 +10,8 @@ from fusionbackend.lowering.aten.registry import Call, aten, lowers, static
 from fusionbackend.lowering.dtypes import compute_dtype
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.scalars import HostFloat
-from fusionbackend.lowering.unsupported import Unsupported
+from fusionbackend.lowering.strides import may_overlap
+from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 
 def _filled(call: Call, value: Any, pin_memory: bool | None = None, **_: Any) -> Value:
@@ -27,11 +28,16 @@ def _filled(call: Call, value: Any, pin_memory: bool | None = None, **_: Any) ->
     aten.empty.memory_format,
     aten.empty_like.default,
     aten.new_empty.default,
-    aten.empty_strided.default,
-    aten.new_empty_strided.default,
     aten.empty_permuted.default,
 )
 def zeros(call: Call, *_: Any, **options: Any) -> Value:
+    return _filled(call, 0, **options)
+
+
+@lowers(aten.empty_strided.default, aten.new_empty_strided.default)
+def empty_strided(call: Call, *args: Any, **options: Any) -> Value:
+    if may_overlap(call.out.shape, tuple(args[-1])):
+        raise Unsupported("makes a tensor whose elements may share memory", Reason.ALIASING)
     return _filled(call, 0, **options)
 
 

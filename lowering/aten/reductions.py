@@ -109,11 +109,14 @@ def all_(call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 def _moments(call: Call, x: Value, dim: Any, correction: Any) -> tuple[Value, Value]:
     x, dims = call.wide(x), _dims(x, dim)
     correction = 1 if correction is None else static(correction)
-    if correction != int(correction):
-        raise Unsupported("has a correction that is not a whole number")
     centre = P.mean(x, dims)
     deviation = x - centre
-    return P.sum(deviation * deviation, dims=dims) / maximum(_count(x, dims) - int(correction), 0), centre
+    count = _count(x, dims)
+    if correction == int(correction):
+        freedom: Size | float = maximum(count - int(correction), 0)
+    else:
+        freedom = max(static(count) - correction, 0.0)
+    return P.sum(deviation * deviation, dims=dims) / freedom, centre
 
 
 def _root(square: Value, degree: float = 2) -> Value:

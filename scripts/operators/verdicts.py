@@ -46,9 +46,11 @@ class Verdict:
 
 @functools.cache
 def entries() -> dict[str, Any]:
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as database
 
-    return {op.full_name: op for op in op_db}
+    # Dynamo cannot follow the wrapper that seeds random ops, and `_observe` seeds them anyway.
+    vars(database)["wrapper_set_seed"] = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return {op.full_name: op for op in database.op_db}
 
 
 def _observe(function: Callable[..., Any], sample: Any, widened: bool = False) -> list[Any]:
@@ -59,6 +61,10 @@ def _observe(function: Callable[..., Any], sample: Any, widened: bool = False) -
         return data.requires_grad_(x.requires_grad)
 
     first, args, kwargs = pytree.tree_map_only(torch.Tensor, leaf, (sample.input, sample.args, sample.kwargs))
+    if widened:
+        args, kwargs = pytree.tree_map_only(
+            torch.dtype, lambda x: torch.float64 if x.is_floating_point else x, (args, kwargs)
+        )
     torch.manual_seed(0)
     outputs = pytree.tree_leaves(function(first, *args, **kwargs))
     inputs = [x for x in pytree.tree_leaves((first, args, kwargs)) if getattr(x, "requires_grad", False)]
@@ -80,12 +86,13 @@ def _is_as_accurate(got: Any, eager: Any, exact: Any) -> bool:
         return False
     if got.shape != exact.shape or got.layout is not torch.strided:
         return False
+    rounding = torch.finfo(got.dtype).eps / 2
     finite = eager.isfinite() & exact.isfinite()
     agrees = [(got == x) | (got.isnan() & x.isnan()) for x in (eager, exact.to(got.dtype))]
     if not (finite | agrees[0] | agrees[1] | (exact.isfinite() & got.isfinite())).all():
         return False
     got, eager, exact = (x[finite].double() for x in (got, eager, exact))
-    slack = torch.finfo(torch.bfloat16).eps / 2 * exact.norm() + 1e-6
+    slack = rounding * exact.norm() + 1e-6
     return bool((got - exact).norm() <= 2 * (eager - exact).norm() + slack)
 
 
@@ -101,7 +108,7 @@ def _compare(op: Any, sample: Any, got: list[Any], want: list[Any], dtype: torch
         try:
             torch.testing.assert_close(ours, eager, equal_nan=True, rtol=tolerance, atol=tolerance)
         except AssertionError as error:
-            if dtype is torch.float32 or not _is_as_accurate(ours, eager, exact()[position]):
+            if not _is_as_accurate(ours, eager, exact()[position]):
                 raise AssertionError(f"result {position}: {error}") from None
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import only_graph
 
 NAN, INF = float("nan"), float("inf")
 
@@ -151,6 +152,27 @@ def test_integer_arithmetic_with_every_mix_of_signs(target, dtype):
     target.check(
         function, target.tensor([7, -7, 7, -7, -6, 0], dtype), target.tensor([2, 2, -2, -2, 3, 5], dtype)
     )
+
+
+def test_floor_division_whose_quotient_overflows(cpu):
+    a, b = cpu.tensor([-8.5, 8.5, INF, 7.0] * 16), cpu.tensor([1.2e-38, 1.2e-38, 2.0, 2.0] * 16)
+    want = cpu.tensor([-INF, INF, NAN, 3.0] * 16)
+    torch.testing.assert_close(cpu.compile(lambda a, b: a // b)(a, b), want, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("strides", "compiles"), [((1, 2), True), ((8, 2), True), ((1, 1), False), ((0, 1), False)]
+)
+def test_a_new_tensor_compiles_unless_its_elements_overlap(cpu, strides, compiles):
+    made = cpu.compile(lambda x: x.new_empty_strided((2, 3), strides), strict=False)(cpu.randn(1))
+    assert made.stride() == strides
+    assert [fallback.reason.value for fallback in only_graph().fallbacks] == (
+        [] if compiles else ["aliasing"]
+    )
+
+
+def test_variance_with_a_fractional_correction(cpu):
+    cpu.check(lambda x: (x.var(1, correction=1.5), x.std(correction=-0.25)), cpu.randn(4, 6))
 
 
 def test_promotion_and_casts(target):
