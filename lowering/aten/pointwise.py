@@ -115,7 +115,7 @@ def _floor_divide(a: Value, b: Value) -> Value:
     # Python's algorithm: flooring `a / b` is off by one where the quotient rounds up to an integer.
     quotient = P.round((a - rest) / b) - P.convert(_signs_differ(rest, b), a.dtype)
     # The CPU's vectorised fmod gives NaN where the quotient is beyond the largest float.
-    overflows = P.ne(rest, rest) & P.eq(a - a, 0)
+    overflows = P.isnan(rest) & P.eq(a - a, 0)
     return P.floor(P.where(P.eq(b, 0) | overflows, a / b, quotient))
 
 
