@@ -146,7 +146,9 @@ class DefinitionWriter:
         return self._shared(f"fd.define_scalar({text}, dtype={DATA_TYPES[compute_dtype(dtype)]})")
 
     def _cast(self, name: str, dtype: torch.dtype) -> str:
-        return self._op("cast", name, DATA_TYPES[dtype])
+        if dtype in LOW_PRECISION:
+            return self._op("cast", name, DATA_TYPES[dtype])
+        return _for_each_use("cast", name, DATA_TYPES[dtype])
 
     def _full(self, shape: Shape, scalar: str, dtype: torch.dtype) -> str:
         return self._op("full", self._sizes(shape), scalar, DATA_TYPES[dtype])
@@ -220,7 +222,7 @@ class DefinitionWriter:
             # nvFuser fills an operand's spare lanes with the identity, and fails if two reductions differ
             # in theirs. An op that changes nothing gives each an operand of its own.
             if op != "sum" and self._mixes_reductions:
-                name = self._op("mul", name, self._number(1, dtype))
+                name = self._fresh(f"fd.ops.mul({name}, {self._number(1, dtype)})")
             return self._reduced(op, name, source.rank, dims)
 
         x = self._settled(source)
@@ -248,7 +250,7 @@ class DefinitionWriter:
         if new[: len(old)] == old and old_core == new_core:
             return self._op("broadcast", name, [dim >= len(old) for dim in range(len(new))])
         if old_core != old:
-            name = self._op("squeeze", name, [dim for dim, size in enumerate(old) if size == 1])
+            name = _for_each_use("squeeze", name, [dim for dim, size in enumerate(old) if size == 1])
         if old_core != new_core:
             name = self._op("reshape", name, self._sizes(new_core))
         return name if new_core == new else self._op("broadcast", name, [size == 1 for size in new])
@@ -332,6 +334,11 @@ class DefinitionWriter:
             bits = self._op("where", by_number("eq", word, position), words[position], bits)
         fraction = self._cast(by_number("bitwise_right_shift", bits, 8), torch.float32)
         return self._op("mul", fraction, self._number(2.0**-24, torch.float32))
+
+
+def _for_each_use(op: str, name: str, argument: object) -> str:
+    """An expression, not a name. nvFuser copies shared upcasts and squeezes, and can fail to merge them."""
+    return f"fd.ops.{op}({name}, {argument})"
 
 
 def _is_permuted(shape: Shape, strides: Shape) -> bool:

@@ -13,6 +13,7 @@ from fusionbackend.executors.placement import Placement
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.sizes import Shape, hint, product
+from fusionbackend.lowering.strides import reshape_groups
 
 _NOT_IN_NVFUSER = (P.scatter, P.flip, P.strip_sums)
 # nvFuser 0.2.36 fails on a reduction that spans blocks and cannot be vectorised.
@@ -36,6 +37,21 @@ def _is_stretched(x: Value, dim: int) -> bool:
     """Whether nvFuser sees a dimension as a broadcast, which it cannot resize correctly."""
     stretch = x.made_by(P.broadcast)
     return (stretch.inputs[0] if stretch else x).shape[dim] == 1
+
+
+def _is_repeated(x: Value) -> bool:
+    """Whether a reshape has merged one of its stretched dimensions with another."""
+    reshape = x.made_by(P.reshape)
+    stretch = reshape.inputs[0].made_by(P.broadcast) if reshape else None
+    if stretch is None or P.constant_value(x) is not None:
+        return False
+    source, stretched = stretch.inputs[0].shape, stretch.output.shape
+    groups = reshape_groups(stretched, x.shape)
+    return any(len(old) > 1 and any(source[dim] == 1 for dim in old) for old, _ in groups)
+
+
+def _sliced_or_indexed(node: Node) -> Sequence[Value]:
+    return [node.output] if node.prim is P.narrow else node.inputs[:1] if node.prim is P.gather else []
 
 
 class NvfuserExecutor(Executor):
@@ -65,10 +81,13 @@ class NvfuserExecutor(Executor):
         return rewrites.prepare(program, owned)
 
     def reads_from_memory(self, node: Node) -> Sequence[Value]:
+        if node.prim is not P.copy and (repeated := list(filter(_is_repeated, node.inputs))):
+            # nvFuser moves a repeat past the ops that follow it, and then tiles what should be interleaved.
+            return [*repeated, *_sliced_or_indexed(node)]
         if node.prim is P.reshape and (stretch := node.inputs[0].made_by(P.broadcast)):
             # Merging a stretched dimension is reliable only straight from memory.
             return [] if P.constant_value(node.output) is not None else stretch.inputs
-        return [node.output] if node.prim is P.narrow else node.inputs[:1] if node.prim is P.gather else []
+        return _sliced_or_indexed(node)
 
     def region(self, root: Node, placement: Placement) -> Region:
         return FusionRegion(self, [root], placement)
