@@ -2,16 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from fusionbackend.errors import FusionBackendError
-from fusionbackend.executors import CompiledPass
+from fusionbackend.executors.plan import PassFunction
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.ir import Program
-from fusionbackend.lowering.passes import Passes
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import dense_strides, memory_order, same_layout, with_strides
 from fusionbackend.lowering.subgraph import Lowered
@@ -47,40 +44,38 @@ def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
     return cotangent.contiguous(), _Arrangement(tuple(range(cotangent.dim())))
 
 
-@dataclass
-class _Backward:
-    compiled: CompiledPass
+class Backward(NamedTuple):
+    run: PassFunction
     # For each input, which of the pass's outputs is its gradient.
     places: list[int | None]
 
 
 class Differentiable:
-    """Runs forward, and compiles one backward for each set of cotangents that turns up."""
+    """Hands a forward's outputs to autograd, and compiles one backward for each set of cotangents."""
 
     def __init__(
         self,
         lowered: Lowered,
-        passes: Passes,
-        forward: CompiledPass,
-        compile_pass: Callable[[str, Program, Sequence[Shape | None]], CompiledPass],
+        differentiable: Sequence[int],
+        compile_backward: Callable[[dict[int, Shape], list[int]], Backward],
     ) -> None:
-        self.forward = forward
         self.input_count = len(lowered.inputs)
         self.result_count = len(lowered.result_strides)
-        self.constant_results = sorted(set(range(self.result_count)) - set(passes.differentiable))
+        self.constant_results = sorted(set(range(self.result_count)) - set(differentiable))
         self._types = [value.type for value in lowered.program.outputs]
-        self._passes = passes
-        self._compile_pass = compile_pass
-        self._backwards: dict[tuple[_Arrangement | None, ...], _Backward] = {}
-        self._leaves: set[int] | None = None
+        self._differentiable = differentiable
+        self._compile_backward = compile_backward
+        self._backwards: dict[tuple[_Arrangement | None, ...], Backward] = {}
+        self._leaves: list[int] | None = None
         self._lock = threading.Lock()
 
-    def __call__(self, arguments: list[Any]) -> Sequence[torch.Tensor]:
+    def attach(self, arguments: list[Any], outputs: list[Any]) -> Sequence[torch.Tensor]:
+        """The results among `outputs`, with a gradient history. It empties the list."""
         if self._leaves is None:
-            self._leaves = {i for i, tensor in enumerate(arguments[: self.input_count]) if tensor.is_leaf}
+            self._leaves = [i for i, tensor in enumerate(arguments[: self.input_count]) if tensor.is_leaf]
         # The caller may be under no_grad, and the subgraph turn gradients back on.
         with torch.enable_grad():
-            return FusedSubgraph.apply(self, *arguments)
+            return FusedSubgraph.apply(self, outputs, *arguments)
 
     @torch_internals.without_dynamo
     def backward(self, ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -91,30 +86,24 @@ class Differentiable:
             )
         arguments = list(ctx.saved_tensors)
         torch_internals.release_saved_tensors(ctx)
-        saved_strides = self.forward.output_strides[self.result_count :]
         _restore_layouts(arguments, ctx.saved_layouts)
         arrangements: list[_Arrangement | None] = [None] * self.result_count
-        for position in self._passes.differentiable:
+        for position in self._differentiable:
             if (given := cotangents[position]) is not None:
                 cotangent, arrangements[position] = _arranged(given)
                 arguments.append(cotangent)
         key = tuple(arrangements)
-        backward = self._backwards.get(key) or self._compile(key, saved_strides)
+        backward = self._backwards.get(key) or self._compile(key)
         arguments += ctx.sizes
-        gradients = backward.compiled.run(arguments)
+        gradients = backward.run(arguments)
         return [None if place is None else gradients[place] for place in backward.places]
 
-    def _compile(
-        self, key: tuple[_Arrangement | None, ...], saved_strides: Sequence[Shape | None]
-    ) -> _Backward:
+    def _compile(self, key: tuple[_Arrangement | None, ...]) -> Backward:
         with self._lock:
             if key not in self._backwards:
-                present = {position: arrangement for position, arrangement in enumerate(key) if arrangement}
+                strides = {i: each.strides(self._types[i].shape) for i, each in enumerate(key) if each}
                 # Autograd would copy a tensor that two leaves share; writing it twice is cheaper.
-                program, places = self._passes.backward(list(present), private=self._leaves or ())
-                strides = [arrangement.strides(self._types[i].shape) for i, arrangement in present.items()]
-                compiled = self._compile_pass("backward", program, [*saved_strides, *strides])
-                self._backwards[key] = _Backward(compiled, places)
+                self._backwards[key] = self._compile_backward(strides, self._leaves or [])
             return self._backwards[key]
 
 
@@ -127,9 +116,11 @@ def _restore_layouts(saved: list[Any], layouts: Sequence[tuple[int, ...] | None]
 
 class FusedSubgraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owner: Differentiable, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        outputs = owner.forward.run(list(arguments))
+    def forward(
+        ctx: Any, owner: Differentiable, outputs: list[Any], *arguments: Any
+    ) -> tuple[torch.Tensor, ...]:
         results, saved = outputs[: owner.result_count], outputs[owner.result_count :]
+        outputs.clear()
         ctx.owner, ctx.sizes = owner, arguments[owner.input_count :]
         ctx.saved_layouts = [None if tensor is None else tensor.stride() for tensor in saved]
         ctx.save_for_backward(*saved)
@@ -139,4 +130,4 @@ class FusedSubgraph(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return (None, *ctx.owner.backward(ctx, cotangents), *(None for _ in ctx.sizes))
+        return (None, None, *ctx.owner.backward(ctx, cotangents), *(None for _ in ctx.sizes))

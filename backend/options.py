@@ -11,7 +11,14 @@ from fusionbackend.errors import OptionError
 from fusionbackend.executors import EXECUTORS
 
 PREFIX = "FUSIONBACKEND_"
-_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+# The switches that each of `torch.compile`'s modes sets.
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cudagraphs": "on"},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True, "cudagraphs": "off"},
+}
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 
 
@@ -27,6 +34,13 @@ def _flag(value: Any) -> bool:
     if word not in _FLAGS:
         raise ValueError(f"expected one of {', '.join(_FLAGS)}.")
     return _FLAGS[word]
+
+
+def _automatic_flag(value: Any) -> str:
+    word = str(value).strip().lower()
+    if word != "auto" and word not in _FLAGS:
+        raise ValueError("expected auto, on or off.")
+    return word if word == "auto" else "on" if _FLAGS[word] else "off"
 
 
 def _executors(value: Any) -> tuple[str, ...]:
@@ -78,11 +92,15 @@ class Options:
     strict: bool = _switch(_flag, lambda: False)
     # Executors in order of priority.
     executors: tuple[str, ...] = _switch(_executors, lambda: ("cudnn", "triton", "torch"))
+    # Replay passes as CUDA graphs: "auto" does where the host would be the bottleneck.
+    cudagraphs: str = _switch(_automatic_flag, lambda: "auto")
+    # Time the ways to run each region, and keep the fastest.
+    autotune: bool = _switch(_flag, lambda: False)
     # Where to write the report.
     report: str | Path | None = _switch(_report_target, lambda: None)
     # A folder for every stage and kernel.
     dump: Path | None = _switch(_folder, lambda: None)
-    # A folder for compiled kernels.
+    # A folder for compiled passes and kernels.
     cache_dir: Path = _switch(_folder, _default_cache_dir)
 
 
@@ -98,7 +116,7 @@ def read_options(given: Mapping[str, Any] | None = None, mode: str | None = None
         if name not in parsers:
             raise OptionError(_unknown("option", str(key), parsers))
         settings[name] = (f"option {key}", value)
-    parsed = {}
+    parsed = dict(_MODES[mode or "default"])
     for name, (label, value) in settings.items():
         if value is not None and str(value).strip():
             try:

@@ -42,6 +42,13 @@ class PassReport:
     # Why an executor left work of its kind to the next.
     declined: list[str] = field(default_factory=list)
     compile_seconds: float = 0.0
+    # Whether it came from the disk cache.
+    cached: bool = False
+    # A pass is replayed as several CUDA graphs, and these count each one.
+    graph_captures: int = 0
+    graph_replays: int = 0
+    # Why some call, or some part of each, ran without a CUDA graph.
+    without_graph: list[str] = field(default_factory=list)
 
     def launches(self, executor: str) -> int:
         return sum(region.count for region in self.regions if region.executor == executor)
@@ -58,7 +65,11 @@ class PassReport:
             text = f"{executor} ({self.launches(executor)}): {listed}"
             parts.append(textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    "))
         parts += [f"  {note}" for note in (*self.declined, *self.failures)]
-        return "\n".join([f"{self.name}, compiled in {self.compile_seconds:.2f} s", *parts])
+        if self.graph_captures:
+            parts.append(f"  CUDA graphs: {self.graph_captures} captured, {self.graph_replays} replayed")
+        parts += [f"  without a CUDA graph: {_one_line(why)}" for why in self.without_graph]
+        origin = "read from the cache" if self.cached else "compiled"
+        return "\n".join([f"{self.name}, {origin} in {self.compile_seconds:.2f} s", *parts])
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from fusionbackend.executors.cudnn import CudnnExecutor
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.nvfuser import NvfuserExecutor
+from fusionbackend.executors.plan import Plan
 from fusionbackend.executors.planner import CompiledPass, ExecutorFailure, compile_pass, stored_values
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.triton import TritonExecutor
@@ -16,6 +17,7 @@ __all__ = [
     "CompiledPass",
     "Executor",
     "ExecutorFailure",
+    "Plan",
     "Region",
     "compile_pass",
     "stored_values",

@@ -1,69 +1,67 @@
-"""Writes a pass as one straight-line Python function that frees each buffer after its last use."""
+"""Collects the statements that regions emit into a plan."""
 
-import hashlib
-import linecache
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from fusionbackend.executors.cost import picoseconds
 from fusionbackend.executors.interface import Region
 from fusionbackend.executors.placement import Placement
-from fusionbackend.lowering import torch_internals
+from fusionbackend.executors.plan import RUNTIME_NAMES, Buffer, Plan, Step
 from fusionbackend.lowering.ir import Kind, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.printer import format_origin
-from fusionbackend.lowering.sizes import Expr
-
-# Takes the inputs and then the symbols in a list, which it empties so that it can free them.
-PassFunction = Callable[[list[Any]], list[Any]]
-
-
-def load_source(source: str, name: str, namespace: dict[str, Any]) -> Any:
-    """Run generated code so that tracebacks and `inspect` can show it, and return what it calls `name`."""
-    filename = f"<fusionbackend {name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace[name]
+from fusionbackend.lowering.sizes import Expr, Shape, total
+from fusionbackend.lowering.strides import is_dense
 
 
 class Attempt(NamedTuple):
     """A launch that another executor may have to take over."""
 
     region: Region
-    function_name: str
     results: Sequence[Value]
 
 
 class FunctionWriter:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, regions: Sequence[Region]) -> None:
         self.placement = placement
-        self.namespace: dict[str, Any] = {
-            "torch": torch,
-            "view": torch_internals.untracked_view,
-            "empty_on_gpu": torch_internals.empty_on_current_gpu,
-        }
         self.attempts: list[Attempt] = []
-        self._lines: list[str] = []
+        self._regions = regions
+        program = placement.program
+        self._last_reader = {buffer: region for region in regions for buffer in region.reads}
+        self._returned = {placement.buffer_of(value) for value in program.outputs}
+        self._steps: list[Step] = []
         self._preamble: dict[str, str] = {}
-        self._names = {value: f"a{index}" for index, value in enumerate(placement.program.inputs)}
+        self._names = {value: f"a{index}" for index, value in enumerate(program.inputs)}
+        # How each variable's tensor was made. A value that takes its memory over may see it otherwise.
+        self._buffers = {
+            name: Buffer(value.shape, strides, value.dtype)
+            for value, name in self._names.items()
+            if (strides := placement.buffers[value]) is not None
+        }
+        self._reshaped: set[Value] = set()
+        self._taken: set[Value] = set()
+        self._objects: dict[str, Any] = {}
         self._bound: dict[Any, str] = {}
         devices = (value.device for value in placement.buffers)
-        # The GPU that is current while the function runs.
         self.gpu = next((device for device in devices if device.type == "cuda"), None)
 
     def line(self, text: str) -> None:
-        self._lines.append(text)
+        self._steps[-1].lines.append(text)
 
     def once(self, source: str, stem: str) -> str:
         """The name of a value that is worked out once, at the start of each call."""
         return self._preamble.setdefault(source, f"{stem}_{len(self._preamble)}")
 
     def bind(self, target: Any, stem: str) -> str:
-        """The name under which the function sees an object."""
+        """The name under which the function sees an object, which must be one that pickle can store."""
         if target not in self._bound:
-            self._bound[target] = f"{stem}_{len(self._bound)}" if stem in self.namespace else stem
-            self.namespace[self._bound[target]] = target
+            is_taken = stem in self._objects or stem in RUNTIME_NAMES
+            self._bound[target] = f"{stem}_{len(self._bound)}" if is_taken else stem
+            self._objects[self._bound[target]] = target
         return self._bound[target]
 
     def literal(self, value: Any) -> str:
@@ -81,6 +79,7 @@ class FunctionWriter:
         return self.bind(value, "data")
 
     def name(self, buffer: Value) -> str:
+        """A tensor that starts at the buffer's address. For one of its shape too, use `operand`."""
         return self._names.setdefault(buffer, f"t{len(self._names)}")
 
     def view(self, buffer: Value, layout: Strided) -> str:
@@ -88,22 +87,61 @@ class FunctionWriter:
 
     def operand(self, value: Value) -> str:
         """Source for a tensor that is a buffer or a view of one."""
-        return (
-            self.name(value) if value in self.placement.buffers else self.view(*self.placement.views[value])
-        )
+        if value in self._reshaped:
+            return self.view(value, Strided(value.shape, self._strides(value)))
+        is_buffer = value in self.placement.buffers
+        return self.name(value) if is_buffer else self.view(*self.placement.views[value])
 
-    def allocate(self, buffer: Value) -> str:
-        layout = f"{self.literal(buffer.shape)}, {self.literal(self.placement.buffers[buffer])}"
+    def allocate(self, buffer: Value, layout: Strided | None = None) -> str:
+        """`layout` is for an opaque value, which has none in the plan."""
+        shape, strides, _ = layout or Strided(buffer.shape, self._strides(buffer))
+        name, arguments = self.name(buffer), f"{self.literal(shape)}, {self.literal(strides)}"
         if buffer.device == self.gpu:
-            self.line(f"{self.name(buffer)} = empty_on_gpu({layout}, {buffer.dtype})")
+            call = f"empty_on_gpu({arguments}, {buffer.dtype})"
         else:
             options = f"dtype={buffer.dtype}, device={self.literal(buffer.device)}"
-            self.line(f"{self.name(buffer)} = torch.empty_strided({layout}, {options})")
-        return self.name(buffer)
+            call = f"torch.empty_strided({arguments}, {options})"
+        self._buffers[name] = Buffer(shape, strides, buffer.dtype)
+        self._steps[-1].allocations[name] = f"{name} = {call}"
+        return name
+
+    def leave_out(self, value: Value) -> str:
+        """An opaque result that this call has no use for."""
+        name = self.name(value)
+        self._steps[-1].allocations[name] = f"{name} = None"
+        return name
+
+    def take_over(self, result: Value, source: Value) -> bool:
+        """Give `result` the memory of `source`, if that fits and nothing will read it after this step."""
+        if source.node is None or source in self._returned or source in self._taken or source.type.opaque:
+            return False
+        if self._last_reader.get(source) is not self._regions[len(self._steps) - 1]:
+            return False
+        if (source.numel, source.dtype, source.device) != (result.numel, result.dtype, result.device):
+            return False
+        if not all(is_dense(value.shape, self._strides(value)) for value in (source, result)):
+            return False
+        name = self.name(source)
+        if self._buffers[name][:2] != (result.shape, self._strides(result)):
+            if result in self._returned:
+                return False
+            self._reshaped.add(result)
+        self._taken.add(source)
+        self._names[result] = name
+        return True
+
+    def receive(self, results: Iterable[Value]) -> str:
+        """The target of an assignment from a call that allocates its own results."""
+        names = []
+        for value in results:
+            names.append(self.name(value))
+            if (strides := self.placement.buffers[value]) is not None:
+                self._buffers[names[-1]] = Buffer(value.shape, strides, value.dtype)
+        self._steps[-1].returned += names
+        return ", ".join(names)
 
     def stream(self, device: torch.device) -> str:
-        function = self.bind(torch_internals.current_raw_stream, "current_stream")
-        return self.once(f"{function}({device.index})", "stream") if device.type == "cuda" else "None"
+        return self.once(f"current_stream({device.index})", "stream") if device.type == "cuda" else "None"
 
     def attempt(
         self,
@@ -112,45 +150,63 @@ class FunctionWriter:
         stem: str,
         arguments: str,
         results: Sequence[Value],
-        returned: bool = True,
+        returned: bool = False,
     ) -> None:
-        """Call `function`, which returns `results` or fills them. If it fails, `rescue` computes them."""
-        name, targets = self.bind(function, stem), f"[{', '.join(map(self.name, results))}] = "
-        statement = f"{targets * returned}{name}({arguments})"
+        """Call `function`, which fills `results` or returns them. If it fails, `rescue` computes them."""
+        name = self.bind(function, stem)
+        statement = (f"[{self.receive(results)}] = " if returned else "") + f"{name}({arguments})"
         device = results[0].device
         if device.type == "cuda" and device != self.gpu:
             self.line("try:")
             self.line(f"    with torch.cuda.device({device.index}): {statement}")
         else:
             self.line(f"try: {statement}")
-        inputs = ", ".join([*map(self.name, region.reads), *self.placement.program.symbols])
-        self.line(f"except Exception as error: {targets}rescue({len(self.attempts)}, error, [{inputs}])")
-        self.attempts.append(Attempt(region, name, results))
+        inputs = ", ".join([*map(self.operand, region.reads), *self.placement.program.symbols])
+        call = f"rescue({len(self.attempts)}, {name!r}, error, [{inputs}])"
+        self.line(f"except Exception as error: [{', '.join(map(self.name, results))}] = {call}")
+        self.attempts.append(Attempt(region, results))
 
-    def write(self, name: str, regions: Sequence[Region]) -> str:
+    def write(self, name: str) -> Plan:
         placement, program = self.placement, self.placement.program
-        last_use = {buffer: index for index, region in enumerate(regions) for buffer in region.reads}
-        returned = {placement.buffer_of(value) for value in program.outputs}
-        self._release([value for value in program.inputs if value not in last_use and value not in returned])
-        for index, region in enumerate(regions):
-            origins = [node.origin for node in region.roots if node.prim.kind is not Kind.VIEW]
-            if origins and (place := format_origin(origins[0])):
-                self.line(f"# {place}")
-            region.emit(self)
-            touched = [*region.reads, *(value for root in region.roots for value in root.outputs)]
-            dead = (v for v in touched if last_use.get(v, index) == index and v not in returned)
-            self._release([value for value in dead if value in self._names])
-        outputs = set(program.outputs)
-        self.line(f"return [{', '.join(self._output(value, outputs) for value in program.outputs)}]")
+        for region in self._regions:
+            self._write_step(region)
+        values = set(program.outputs)
+        outputs = [(self._output(x, values), self.name(placement.buffer_of(x))) for x in program.outputs]
+        alive = {buffer for _, buffer in outputs}
+        for step in reversed(self._steps):
+            touched = dict.fromkeys([*step.reads, *step.allocations, *step.returned])
+            step.released = [buffer for buffer in touched if buffer not in alive]
+            alive.update(touched)
+        return Plan(
+            name,
+            [self._names[value] for value in program.inputs],
+            program.symbols,
+            [f"{target} = {source}" for source, target in self._preamble.items()],
+            self._steps,
+            outputs,
+            [placement.strides_of(value) for value in program.outputs],
+            self._buffers,
+            self._objects,
+            self.gpu,
+            total(map(picoseconds, self._regions)),
+        )
 
-        parameters = [self._names[value] for value in program.inputs] + list(program.symbols)
-        body = [f"[{', '.join(parameters)}] = arguments", "arguments.clear()"]
-        body += [f"{target} = {source}" for source, target in self._preamble.items()]
-        return "\n    ".join([f"def {name}(arguments):", *body, *self._lines]) + "\n"
+    def _write_step(self, region: Region) -> None:
+        step = Step(region.name, list(map(self.name, region.reads)))
+        self._steps.append(step)
+        origins = [node.origin for node in region.roots if node.prim.kind is not Kind.VIEW]
+        if origins and (place := format_origin(origins[0])):
+            self.line(f"# {place}")
+        region.emit(self)
+        if any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):
+            step.obstacle = "it uses a value from another device"
+        elif step.returned:
+            step.obstacle = "its library allocates the results"
 
-    def _release(self, buffers: Sequence[Value]) -> None:
-        if buffers:
-            self.line(f"del {', '.join(map(self.name, buffers))}")
+    def _strides(self, buffer: Value) -> Shape:
+        strides = self.placement.buffers[buffer]
+        assert strides is not None
+        return strides
 
     def _output(self, value: Value, outputs: set[Value]) -> str:
         buffer = self.placement.buffer_of(value)

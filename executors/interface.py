@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import abc
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Collection, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 
@@ -20,6 +19,16 @@ if TYPE_CHECKING:
 
 # Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
 _MOST_PIECES = 8
+
+
+class Cache(Protocol):
+    """Keeps what pickle can store between processes. A key need not cover torch or our own source."""
+
+    def __hash__(self) -> int: ...
+
+    def get(self, key: str) -> Any: ...
+
+    def put(self, key: str, value: Any) -> None: ...
 
 
 class Region(abc.ABC):
@@ -65,15 +74,18 @@ class Executor(abc.ABC):
     # Whether it computes its nodes' operands in place, so that only some values need a buffer.
     fuses: ClassVar[bool]
 
-    def __init__(self, cache_dir: Callable[[], Path]) -> None:
-        # Makes the folder when first called.
-        self.cache_dir = cache_dir
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
         # Why it left work of its own kind to the next executor.
         self.declined: dict[str, None] = {}
 
     def unavailable(self) -> str | None:
         """Why it cannot run on this machine."""
         return None
+
+    def identity(self) -> str:
+        """The library versions and global settings that its compiled regions depend on."""
+        return ""
 
     @abc.abstractmethod
     def claims(self, node: Node) -> bool: ...

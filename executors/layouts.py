@@ -9,8 +9,6 @@ from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.sizes import Shape, hint
 from fusionbackend.lowering.strides import dense_strides, densified, memory_order, reshaped_strides
 
-_ATTENTION = (P.attention, P.attention_backward)
-
 
 def viewed(layout: Strided | None, views: Iterable[Node]) -> Strided | None:
     """`layout` after a chain of view nodes, unless one of them needs a copy."""
@@ -40,7 +38,7 @@ def suits(node: Node, position: int, layout: Strided) -> bool:
     """Whether a library takes an operand in this layout without copying it first."""
     if node.prim is P.matmul:
         return position == 2 or is_matrix(layout)
-    if node.prim in _ATTENTION:
+    if node.prim in P.ATTENTION:
         is_bias = position == len(node.inputs) - len(P.attended(node)) + 3
         stretched = any(stride == 0 and size != 1 for size, stride in zip(layout.shape, layout.strides))
         return (layout.strides[-1] == 1 or layout.shape[-1] == 1) and (is_bias or not stretched)
@@ -49,7 +47,7 @@ def suits(node: Node, position: int, layout: Strided) -> bool:
 
 def library_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
     """The strides that a library gives its results, where they follow from its operands'."""
-    if node.prim in _ATTENTION:
+    if node.prim in P.ATTENTION:
         return _attention_strides(node, operands)
     if node.prim in (P.convolution, P.convolution_backward):
         rank = node.output.rank

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from fusionbackend.executors.codegen import FunctionWriter, PassFunction, load_source
+from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.fusion import fuse
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction
 from fusionbackend.executors.rescue import Rescue
-from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.unsupported import Unsupported
@@ -26,11 +23,10 @@ class ExecutorFailure:
 
 @dataclass
 class CompiledPass:
-    run: PassFunction
-    source: str
+    plan: Plan
+    rescue: RescueFunction
     program: Program
     regions: list[Region]
-    output_strides: list[Shape | None]
     fusion_refusals: list[str]
 
 
@@ -76,14 +72,12 @@ def compile_pass(
     ) -> PassFunction:
         on_failure(ExecutorFailure(region, error))
         later = executors[executors.index(region.executor) + 1 :]
-        return compile_pass("rescued", part, strides, later, on_failure).run
+        rescued = compile_pass("rescued", part, strides, later, on_failure)
+        return rescued.plan.load(rescued.rescue)
 
-    writer = FunctionWriter(placement)
-    writer.namespace["rescue"] = Rescue(writer, hand_over)
-    source = writer.write(name, regions)
-    run = _in_clean_state(load_source(source, name, writer.namespace), writer.gpu)
-    strides = [placement.strides_of(value) for value in program.outputs]
-    return CompiledPass(run, source, program, regions, strides, refusals)
+    writer = FunctionWriter(placement, regions)
+    plan = writer.write(name)
+    return CompiledPass(plan, Rescue(writer, hand_over), program, regions, refusals)
 
 
 def _place(
@@ -113,16 +107,3 @@ def _live_regions(regions: list[Region], placement: Placement) -> tuple[list[Reg
             live.append(region)
             needed.update(region.reads)
     return live[::-1], needed
-
-
-def _in_clean_state(function: PassFunction, gpu: torch.device | None) -> PassFunction:
-    """The program's casts are explicit, so the caller's autocast must not add more."""
-
-    def run(arguments: list[Any]) -> list[Any]:
-        with torch_internals.autocast_disabled():
-            if gpu is None or gpu.index == torch.cuda.current_device():
-                return function(arguments)
-            with torch.cuda.device(gpu):
-                return function(arguments)
-
-    return run

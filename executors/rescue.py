@@ -1,6 +1,6 @@
 """Hands a region that fails when it is launched to the next executor, in the middle of a call.
 
-Passes never write to their inputs, so a failed launch leaves nothing to undo.
+A launch that fails has written nothing, so there is nothing to undo.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from fusionbackend.executors.codegen import Attempt, FunctionWriter, PassFunction
+from fusionbackend.executors.codegen import Attempt, FunctionWriter
 from fusionbackend.executors.interface import Region
 from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.plan import PassFunction
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Builder, Program, ancestry
 from fusionbackend.lowering.sizes import Shape
@@ -28,32 +29,22 @@ class Rescue:
     def __call__(self, index: int, error: Exception, arguments: list[Any]) -> list[Any]:
         if index not in self._replacements:
             attempt, placement = self._writer.attempts[index], self._writer.placement
-            _raise_unless_executors_fault(error, attempt.results[0].device)
+            raise_unless_executors_fault(error, attempt.results[0].device)
             strides = [placement.buffers[value] for value in attempt.region.reads]
             self._replacements[index] = self._hand_over(
                 attempt.region, error, _alone(attempt, placement), strides
             )
-            self._writer.namespace[attempt.function_name] = _failing_at_once(error)
         return self._replacements[index](arguments)
 
 
-def _raise_unless_executors_fault(error: Exception, device: torch.device) -> None:
+def raise_unless_executors_fault(error: Exception, device: torch.device | None) -> None:
     if isinstance(error, torch.OutOfMemoryError):
         raise error
     if "out of memory" in str(error):  # A library has wrapped the allocator's error in its own.
         raise torch.OutOfMemoryError(str(error)) from error
-    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+    if device and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
         # After a failed device assertion every launch fails. This raises that error instead.
         torch.cuda.synchronize(device)
-
-
-def _failing_at_once(error: Exception) -> Callable[..., None]:
-    message = str(error)
-
-    def fail(*_: Any) -> None:
-        raise RuntimeError(message)
-
-    return fail
 
 
 def _alone(attempt: Attempt, placement: Placement) -> Program:

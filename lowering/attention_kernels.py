@@ -97,7 +97,7 @@ def backward(
         if dropout and bias_gradient:
             raise RuntimeError("only cuDNN can repeat the dropout of an attention that it ran forward")
         if dropout:
-            settings["kernel"] = "cudnn"
+            settings["kernel"], offset = "cudnn", seed
         else:
             out, row_sums, seed, offset = forward(*operands, **settings)
     kernel, q, k, v, bias = _prepared(operands, settings["kernel"], settings["extras"], settings["window"])

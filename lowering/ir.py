@@ -173,6 +173,10 @@ class Primal:
 PRIMITIVES: dict[str, Primitive] = {}
 
 
+def _primitive_named(name: str) -> Primitive:
+    return PRIMITIVES[name]
+
+
 class Primitive:
     """One operation: its shape rule, its torch reference and its VJP rule."""
 
@@ -186,6 +190,9 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _primitive_named, (self.name,)
 
     def __call__(self, *operands: Any, **params: Any) -> Value:
         return operands[0].builder.apply(self, operands, params)[0]

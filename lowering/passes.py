@@ -19,7 +19,8 @@ class Passes:
     """`forward` returns the subgraph's results and then the values saved for backward.
 
     `volatile_inputs` and `volatile_results` are the positions of tensors that the graph overwrites
-    after the subgraph has run. Backward never relies on their memory.
+    after the subgraph has run. Backward never relies on their memory. `saved_numbers`, from an earlier
+    instance for the same subgraph, makes this one save the same values.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Passes:
         stored_values: StoredValues,
         volatile_inputs: Collection[int] = (),
         volatile_results: Collection[int] = (),
+        saved_numbers: Sequence[int] | None = None,
     ) -> None:
         self._lowered = lowered
         source = lowered.program
@@ -48,17 +50,22 @@ class Passes:
         outputs = [_own_buffer(value, strides) for value, strides in zip(results, lowered.result_strides)]
 
         self._saved: list[Value] = []
-        if self.differentiable:
+        every = [*builder.inputs, *(value for node in builder.nodes for value in node.outputs)]
+        written = {write.input for write in lowered.write_backs}
+        volatile = {builder.inputs[position] for position in (*volatile_inputs, *written)}
+        if saved_numbers is not None:
+            self._saved = [every[number] for number in saved_numbers]
+        elif self.differentiable:
             seeded = [source.outputs[position] for position in self.differentiable]
             needed = list(differentiate(source, self._sources, seeded, self._simplified).residuals.values())
             stored = stored_values(
                 builder.finish(outputs, source.symbols), [m.strides for m in lowered.inputs]
             )
-            written = {write.input for write in lowered.write_backs}
-            volatile = {builder.inputs[position] for position in (*volatile_inputs, *written)}
             self._saved = choose_saved(live_nodes(builder.nodes, results + needed), needed, stored, volatile)
-            volatile.update(_base_of(results[position]) for position in volatile_results)
-            outputs += [_own_buffer(value) if value in volatile else value for value in self._saved]
+        numbers = {value: number for number, value in enumerate(every)}
+        self.saved_numbers = [numbers[value] for value in self._saved]
+        volatile.update(_base_of(results[position]) for position in volatile_results)
+        outputs += [_own_buffer(value) if value in volatile else value for value in self._saved]
         self.forward = _with_copies_hoisted(builder.finish(outputs, source.symbols))
 
     def backward(

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
@@ -38,6 +38,10 @@ class Atom:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The hash of a string differs between processes, so it must not be stored.
+        return Atom, (self.op, self.args, self.text, self.hint, self.low, self.high, self.is_index)
+
 
 class Expr:
     """A polynomial that is not a constant."""
@@ -52,6 +56,9 @@ class Expr:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms,)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (

@@ -153,6 +153,15 @@ def current_raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def is_dispatch_mode_active() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch if they are alike."""
+    torch._foreach_copy_(targets, sources)
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail as a kernel's own assertion does, without waiting for the device."""
     torch._assert_async(condition, message)

@@ -12,6 +12,7 @@ if not HAS_GPU:
 from harness import Target, needs  # noqa: E402
 
 import fusionbackend  # noqa: E402
+from fusionbackend.compilation import Compilation  # noqa: E402
 
 torch.set_num_threads(1)
 
@@ -41,10 +42,13 @@ def kernel_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def fresh(monkeypatch, kernel_cache):
+def fresh(monkeypatch, kernel_cache, request):
     for variable in [name for name in os.environ if name.startswith("FUSIONBACKEND")]:
         monkeypatch.delenv(variable)
     monkeypatch.setenv("FUSIONBACKEND_CACHE_DIR", str(kernel_cache))
+    # Tests share compiled kernels. Passes are kept apart, since some tests put faults into the compiler.
+    environment = Compilation._environment
+    monkeypatch.setattr(Compilation, "_environment", lambda self: [request.node.nodeid, *environment(self)])
     torch._dynamo.reset()
     fusionbackend.clear_reports()
     torch.manual_seed(0)

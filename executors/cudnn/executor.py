@@ -14,11 +14,10 @@ from fusionbackend.executors.cudnn.lengths import with_lengths
 from fusionbackend.executors.interface import Executor, LibraryCall, Region, missing_gpu
 from fusionbackend.executors.placement import Placement
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.arithmetic import row_major_strides
 from fusionbackend.lowering.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir import Node, Program, rewrite
 from fusionbackend.lowering.sizes import Shape, hint
-
-_ATTENTION = (P.attention, P.attention_backward)
 
 
 def _call_for(node: Node) -> AttentionCall:
@@ -35,10 +34,23 @@ class CudnnCall(LibraryCall):
     def emit(self, writer: FunctionWriter) -> None:
         (node,) = self.roots
         call = _call_for(node)
-        function = call.forward if node.prim is P.attention else call.backward
-        strides = writer.literal(tuple(writer.placement.buffers[value] for value in node.outputs))
-        arguments = ", ".join([strides, *map(writer.operand, node.inputs)])
-        writer.attempt(self, function, f"cudnn_{self.name}", arguments, node.outputs)
+        arguments = [writer.bind(self.executor.cache, "cache")]
+        function: Any = call.backward
+        if node.prim is P.attention:
+            function = call.forward
+            out, row_sums, seed, offset = node.outputs
+            shape = (*row_sums.shape, 1)
+            results = [
+                writer.allocate(out),
+                writer.allocate(row_sums, P.Strided(shape, row_major_strides(shape))),
+                writer.allocate(seed, P.Strided((1,), (1,))) if call.dropout else writer.leave_out(seed),
+                writer.leave_out(offset),
+            ]
+            arguments.append(str(len(writer.attempts) + 1))
+        else:
+            results = list(map(writer.allocate, node.outputs))
+        arguments += [f"[{', '.join(results)}]", *map(writer.operand, node.inputs)]
+        writer.attempt(self, function, f"cudnn_{self.name}", ", ".join(arguments), node.outputs)
 
 
 class CudnnExecutor(Executor):
@@ -57,8 +69,11 @@ class CudnnExecutor(Executor):
         version = tuple(int(part) for part in cudnn.__version__.split(".")[:2])
         return f"cuDNN frontend {cudnn.__version__} is older than 1.18" if version < (1, 18) else None
 
+    def identity(self) -> str:
+        return f"{graphs.versions()} {torch.backends.cuda.cudnn_sdp_enabled()}"
+
     def claims(self, node: Node) -> bool:
-        if node.prim not in _ATTENTION or node.output.device.type != "cuda":
+        if node.prim not in P.ATTENTION or node.output.device.type != "cuda":
             return False
         why = self._refusal(node)
         if why:
@@ -99,13 +114,12 @@ class CudnnExecutor(Executor):
 def _ask_cudnn(call: AttentionCall, types: tuple[tuple[tuple[int, ...], torch.dtype], ...]) -> str | None:
     operands = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in types]
     q, _, v = operands[:3]
-    forward = call.forward_tensors([q.new_empty((*q.shape[:3], v.shape[3])).stride()], *operands)
     state: list[Any] = [
-        forward["o"],
-        forward["o"],
-        forward["stats"],
-        forward.get("seed"),
-        forward.get("offset"),
+        q.new_empty((*q.shape[:3], v.shape[3])),
+        q.new_empty((*q.shape[:3], 1), dtype=torch.float32),
+        q.new_empty(1, dtype=torch.int64),
+        None,
     ]
-    backward = call.backward_tensors([x.stride() for x in operands[:3]], *state, *operands)
+    forward = call.forward_tensors(state, *operands)
+    backward = call.backward_tensors(operands[: 3 + call.bias_gradient], state[0], *state, *operands)
     return graphs.refusal(call.problem(forward)) or graphs.refusal(call.problem(backward))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusionbackend.executors.interface import Cache
 from fusionbackend.lowering import torch_internals
 
 _RESULTS = {False: ("o", "stats"), True: ("dq", "dk", "dv")}
@@ -103,11 +104,25 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)
-def plan_for(problem: Problem) -> tuple[Any, int]:
-    """The built graph and the bytes of workspace that it needs."""
-    graph = _supported_graph(problem)
-    graph.build_plans()
+def versions() -> str:
+    import cudnn
+
+    return f"{cudnn.__version__} {cudnn.backend_version()}"
+
+
+@functools.cache
+def plan_for(problem: Problem, cache: Cache) -> tuple[Any, int]:
+    """The built graph and the bytes of workspace that it needs. CUDA graphs rely on it staying loaded."""
+    import cudnn
+
+    key = repr(("cudnn", versions(), torch.cuda.get_device_name(problem.device), problem._replace(device=0)))
+    if stored := cache.get(key):
+        graph = cudnn.pygraph(handle=_handle(problem.device))
+        graph.deserialize(_handle(problem.device), list(stored))
+    else:
+        graph = _supported_graph(problem)
+        graph.build_plans()
+        cache.put(key, bytes(graph.serialize()))
     return graph, graph.get_workspace_size()
 
 
@@ -116,8 +131,8 @@ def describe(tensors: Mapping[str, torch.Tensor], *settings: Any) -> Problem:
     return Problem(layouts, *settings)
 
 
-def execute(problem: Problem, tensors: Mapping[str, torch.Tensor]) -> None:
-    graph, workspace_bytes = plan_for(problem)
+def execute(problem: Problem, tensors: Mapping[str, torch.Tensor], cache: Cache) -> None:
+    graph, workspace_bytes = plan_for(problem, cache)
     workspace = tensors["q"].new_empty(workspace_bytes, dtype=torch.uint8)
     addresses = {uid: tensor.data_ptr() for uid, tensor in enumerate(tensors.values(), 1)}
     graph.execute(addresses, workspace.data_ptr(), handle=_handle(problem.device))

@@ -1,4 +1,4 @@
-"""Gives attention the operands that cuDNN needs for lengths, and few distinct shapes.
+"""Gives attention the operands that cuDNN needs for lengths and dropout, and few distinct shapes.
 
 A plan takes about a second to build and serves one shape. A symbolic length is therefore padded to a
 power of two, and the true one passed as data, so that cuDNN skips the padding.
@@ -44,6 +44,9 @@ def with_lengths(node: Node, operands: Sequence[Value]) -> list[Value]:
         extras["query_lengths"] = P.full(q.builder, q.shape[2], per_entry)
     if "bias" in extras:
         extras["bias"] = _padded_bias(extras["bias"])
+    if node.prim is P.attention and node.params["dropout"]:
+        # A call that drew a seed of its own could not be part of a CUDA graph.
+        extras["seed"] = P.reshape(q.builder.apply(P.seed, (), {"device": q.device})[0], shape=(1,))
     state[:2] = (_padded(x, 2) for x in state[:2])
     padded = [*state, *(_padded(x, 2) for x in (q, k, v)), *extras.values()]
     results = q.builder.apply(node.prim, padded, {**node.params, "extras": tuple(extras)})

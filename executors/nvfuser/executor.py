@@ -61,6 +61,11 @@ class NvfuserExecutor(Executor):
     def unavailable(self) -> str | None:
         return why_not_importable() or missing_gpu()
 
+    def identity(self) -> str:
+        import nvfuser_direct
+
+        return str(nvfuser_direct.version())
+
     def claims(self, node: Node) -> bool:
         if not is_fusible(node, "cuda") or node.prim in _NOT_IN_NVFUSER:
             return False

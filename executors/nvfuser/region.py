@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from fusionbackend.executors.codegen import FunctionWriter, load_source
+from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.interface import Executor, Region, name_after_ops
 from fusionbackend.executors.layouts import viewed
 from fusionbackend.executors.nvfuser.definition import Definition, DefinitionWriter, passed_layout
 from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.plan import load_source
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Kind, Node, Value, ancestry
@@ -31,7 +32,11 @@ class Fusion:
 
         with nvfuser_direct.FusionDefinition() as self._definition:
             load_source(source, "define", {"DataType": nvfuser_direct.DataType})(self._definition)
+        self._source = source
         self._device = device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fusion_for, (self._source, self._device)
 
     def __call__(
         self, layouts: Sequence[tuple[tuple[int, ...], tuple[int, ...]]], *arguments: Any
@@ -54,8 +59,10 @@ class Fusion:
         return buffers
 
 
-# Equal definitions share their kernels, across layers, passes and graphs.
-fusion_for = functools.cache(Fusion)
+@functools.cache
+def fusion_for(source: str, device: int) -> Fusion:
+    """Equal definitions share their kernels, across layers, passes and graphs."""
+    return Fusion(source, device)
 
 
 class FusionRegion(Region):
@@ -128,4 +135,4 @@ class FusionRegion(Region):
         for scalar, dtype in self.definition.scalars:
             source = f"{writer.name(scalar)}.item()" if isinstance(scalar, Value) else writer.literal(scalar)
             arguments.append(f"float({source})" if dtype.is_floating_point else source)
-        writer.attempt(self, self.fusion, self.name, ", ".join(arguments), list(self._outputs))
+        writer.attempt(self, self.fusion, self.name, ", ".join(arguments), list(self._outputs), returned=True)

@@ -27,7 +27,7 @@ class TorchCall(LibraryCall):
         if node.prim.kind is Kind.VIEW:
             writer.line(f"{writer.allocate(node.output)}.copy_({call})")
             return
-        writer.line(f"{', '.join(map(writer.name, node.outputs))} = {call}")
+        writer.line(f"{writer.receive(node.outputs)} = {call}")
         for value in node.outputs:
             # The plan's strides are a forecast. Where torch chose others, a copy makes them true.
             if strides := writer.placement.buffers[value]:

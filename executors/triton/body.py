@@ -102,6 +102,13 @@ class Body:
             for value in root.outputs:
                 self._store(value, at, self._compute(value, root, at, ()))
 
+    def overwritable(self) -> list[Value]:
+        """The buffers that the one result may replace: each element is read only to compute its successor."""
+        if len(self.stores) != 1 or self.stores[0].mode != "store" or not self.stores[0].address.on_columns:
+            return []
+        elsewhere = {buffer for buffer, offset in self.loads if offset != self.stores[0].offset}
+        return [buffer for buffer, _ in self.loads if buffer not in elsewhere]
+
     def value_at(self, value: Value, at: Shape, guards: Guards = ()) -> Term:
         if guards and all(map(within, at, value.shape)):
             guards = ()

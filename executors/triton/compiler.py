@@ -1,11 +1,12 @@
 """Compiles kernel source with Triton. Triton is imported only here, and only when first needed."""
 
 import contextlib
+import functools
+import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from fusionbackend.executors.codegen import load_source
+from fusionbackend.executors.plan import load_source
 from fusionbackend.executors.triton.source import KernelCode
 
 _OPTIONS = {
@@ -66,10 +67,23 @@ def compile_kernel(
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
 
 
+@functools.cache
+def version() -> str:
+    import triton
+
+    return str(triton.__version__)
+
+
+@functools.cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="fusionbackend-", ignore_cleanup_errors=True)
+
+
 @contextlib.contextmanager
-def caching_in(folder: Path) -> Iterator[None]:
+def without_tritons_cache() -> Iterator[None]:
+    """That one grows without bound, and fails on a damaged file. Ours keeps the binaries instead."""
     import triton
 
     with triton.knobs.cache.scope():
-        triton.knobs.cache.dir = str(folder)
+        triton.knobs.cache.dir = _scratch_folder().name
         yield

@@ -9,6 +9,7 @@ import functools
 import struct
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -58,16 +59,22 @@ class _Arguments(threading.local):
 _arguments = _Arguments()
 
 
+class Binary(NamedTuple):
+    cubin: bytes
+    name: str
+    warps: int
+    shared_bytes: int
+
+
 class LoadedKernel:
-    def __init__(
-        self, binary: bytes, name: str, device_index: int, warps: int, shared_bytes: int, types: Sequence[str]
-    ) -> None:
+    def __init__(self, binary: Binary, device_index: int, types: Sequence[str]) -> None:
+        cubin, name, warps, shared_bytes = binary
         library = _library()
         self._context = _primary_context(device_index)
         module, function = ctypes.c_void_p(), ctypes.c_void_p()
         _check(library.cuCtxPushCurrent_v2(self._context))
         try:
-            _check(library.cuModuleLoadData(ctypes.byref(module), binary))
+            _check(library.cuModuleLoadData(ctypes.byref(module), cubin))
             _check(library.cuModuleGetFunction(ctypes.byref(function), module, name.encode()))
             if shared_bytes > _DEFAULT_SHARED_BYTES:
                 _check(library.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))

@@ -13,17 +13,14 @@ from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.triton import compiler, rewrites
 from fusionbackend.executors.triton.formulas import formula
 from fusionbackend.executors.triton.kernel import Kernel, Root
-from fusionbackend.executors.triton.launcher import GpuLauncher, Launcher, Traits
-from fusionbackend.executors.triton.source import KernelCode
+from fusionbackend.executors.triton.launcher import Launcher, launcher_for
+from fusionbackend.executors.triton.source import KernelSource
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.sizes import Shape
 
 # The processor count that kernels are planned for where there is no GPU to ask.
 _ASSUMED_PROCESSORS = 132
-
-# Equal kernels share their compiled code, across layers, passes and graphs.
-_launchers: dict[tuple[KernelCode, torch.device, Traits], Launcher] = {}
 
 
 class TritonExecutor(Executor):
@@ -34,6 +31,9 @@ class TritonExecutor(Executor):
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed"
         return missing_gpu() if self._device_type == "cuda" else None
+
+    def identity(self) -> str:
+        return f"{compiler.version()} {self._device_type}"
 
     @functools.cached_property
     def _device_type(self) -> str:
@@ -72,11 +72,11 @@ class TritonExecutor(Executor):
         failures: dict[Region, Exception] = {}
         builds: dict[Launcher, Future[None]] = {}
         # Triton's passes and ptxas run without the GIL.
-        with compiler.caching_in(self.cache_dir() / "triton"), ThreadPoolExecutor(os.cpu_count()) as pool:
+        with compiler.without_tritons_cache(), ThreadPoolExecutor(os.cpu_count()) as pool:
             for kernel in kernels:
                 try:
                     kernel.generate(needed, processors)
-                    kernel.launcher = self._launcher(kernel)
+                    kernel.launcher = self.launcher(kernel.generated, kernel.roots[0].output.device)
                 except Exception as error:
                     failures[kernel] = error
                     continue
@@ -92,10 +92,5 @@ class TritonExecutor(Executor):
                 failures[kernel] = problem
         return failures
 
-    def _launcher(self, kernel: Kernel) -> Launcher:
-        generated, device = kernel.generated, kernel.roots[0].output.device
-        key = (generated.code, device, generated.likely_traits())
-        if key not in _launchers:
-            kind = GpuLauncher if device.type == "cuda" else Launcher
-            _launchers[key] = kind(generated.code, kernel.name, key[2], device, self.cache_dir() / "triton")
-        return _launchers[key]
+    def launcher(self, generated: KernelSource, device: torch.device) -> Launcher:
+        return launcher_for(generated.code, generated.name, generated.likely_traits(), device, self.cache)

@@ -104,6 +104,7 @@ class Kernel(Region):
         if schedule.looped:
             body = self._body(body.domain, needed, looped=True)
         self.generated = write_kernel(self.name, body, schedule)
+        self._overwritable = [] if schedule.looped else body.overwritable()
 
     def _body(self, domain: Domain, needed: Collection[Value], looped: bool = False) -> Body:
         body = Body(self.placement, domain, looped)
@@ -117,8 +118,8 @@ class Kernel(Region):
         results = [value for root in self.roots for value in root.outputs if value in generated.buffers]
         for value in results:
             if scatter := value.made_by(P.scatter):
-                writer.line(f"{writer.name(value)} = {writer.name(scatter.inputs[0])}")
-            else:
+                self._start_from(scatter.inputs[0], value, writer)
+            elif not any(writer.take_over(value, source) for source in self._overwritable):
                 writer.allocate(value)
         scalars = [writer.literal(size) for size in generated.sizes]
         scalars += [f"{writer.name(value)}.item()" for value in generated.host_scalars]
@@ -132,7 +133,14 @@ class Kernel(Region):
             arguments.append(f"({''.join(f'{scalar}, ' for scalar in scalars)})")
         if traits:
             arguments.append(writer.once(traits, "traits"))
-        writer.attempt(self, self.launcher, self.name, ", ".join(arguments), results, returned=False)
+        writer.attempt(self, self.launcher, self.name, ", ".join(arguments), results)
+
+    def _start_from(self, base: Value, result: Value, writer: FunctionWriter) -> None:
+        """A scatter updates its base in place, or else a copy of it."""
+        buffers = self.placement.buffers
+        reads_base = any(buffer is base for buffer, _ in self._loads(self.domain))
+        if reads_base or buffers[base] != buffers[result] or not writer.take_over(result, base):
+            writer.line(f"{writer.allocate(result)}.copy_({writer.operand(base)})")
 
 
 def _misfit(members: Sequence[Root], domain: Domain) -> str | None:

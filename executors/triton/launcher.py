@@ -1,31 +1,49 @@
 """Picks the compiled variant of a kernel that fits a call's pointers and sizes, and launches it."""
 
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import torch
 
+from fusionbackend.executors.interface import Cache
 from fusionbackend.executors.triton import compiler
-from fusionbackend.executors.triton.driver import LoadedKernel
+from fusionbackend.executors.triton.driver import Binary, LoadedKernel
 from fusionbackend.executors.triton.source import KernelCode
 
 Traits = tuple[bool, ...]
+# The traits of a call, and the positions of its pointers that are not aligned.
+Variant = tuple[Traits, tuple[int, ...]]
 
 
 class Launcher:
     """Launches on the CPU, in Triton's interpreter."""
 
     def __init__(
-        self, code: KernelCode, name: str, traits: Traits, device: torch.device, cache: Path
+        self, code: KernelCode, name: str, traits: Traits, device: torch.device, cache: Cache
     ) -> None:
         self._code = code
-        self._function = compiler.define(code, name)
+        self._name = name
         # The traits of a kernel whose sizes are all constants.
         self._traits = traits
         self._device = device
         self._cache = cache
+        self._binaries: dict[Variant, Binary] = {}
+        self._loaded: dict[Variant, LoadedKernel] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        definition = (self._code, self._name, self._traits, self._device, self._cache)
+        return launcher_for, definition, (dict(self._binaries),)
+
+    def __setstate__(self, state: tuple[dict[Variant, Binary]]) -> None:
+        self._binaries.update(*state)
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        return compiler.define(self._code, self._name)
 
     def prepare(self, traits: Traits) -> None:
         """Do ahead of time what the first launch with these traits would."""
@@ -43,24 +61,22 @@ class Launcher:
 
 
 class GpuLauncher(Launcher):
-    @functools.cached_property
-    def _variants(self) -> dict[tuple[Traits, tuple[int, ...]], LoadedKernel]:
-        return {}
-
     def prepare(self, traits: Traits, unaligned: tuple[int, ...] = ()) -> None:
-        if (traits, unaligned) in self._variants:
-            return
+        variant = (traits, unaligned)
+        if variant not in self._binaries:
+            self._binaries[variant] = self._binary(variant)
+        if variant not in self._loaded:
+            types = [type for _, type in self._code.parameters]
+            self._loaded[variant] = LoadedKernel(self._binaries[variant], self._device.index, types)
+
+    def _binary(self, variant: Variant) -> Binary:
         major, minor = torch.cuda.get_device_capability(self._device)
-        compiled = compiler.compile_kernel(self._function, self._code, 10 * major + minor, traits, unaligned)
-        types = [type for _, type in self._code.parameters]
-        self._variants[traits, unaligned] = LoadedKernel(
-            compiled.kernel,
-            compiled.name,
-            self._device.index,
-            self._code.warps,
-            compiled.metadata.shared,
-            types,
-        )
+        key = repr(("kernel", compiler.version(), major, minor, self._name, self._code, variant))
+        if (binary := self._cache.get(key)) is None:
+            compiled = compiler.compile_kernel(self._function, self._code, 10 * major + minor, *variant)
+            binary = Binary(compiled.kernel, compiled.name, self._code.warps, compiled.metadata.shared)
+            self._cache.put(key, binary)
+        return binary
 
     def __call__(
         self,
@@ -76,10 +92,22 @@ class GpuLauncher(Launcher):
         unaligned: tuple[int, ...] = ()
         if functools.reduce(operator.or_, addresses) & 15:
             unaligned = tuple(position for position, address in enumerate(addresses) if address & 15)
-        key = (traits or self._traits, unaligned)
-        kernel = self._variants.get(key)
+        variant = (traits or self._traits, unaligned)
+        kernel = self._loaded.get(variant)
         if kernel is None:
-            with compiler.caching_in(self._cache):
-                self.prepare(*key)
-            kernel = self._variants[key]
+            with compiler.without_tritons_cache():
+                self.prepare(*variant)
+            kernel = self._loaded[variant]
         kernel.launch(stream, programs, (*addresses, *scalars))
+
+
+_launchers: dict[tuple[KernelCode, torch.device, Traits], Launcher] = {}
+
+
+def launcher_for(code: KernelCode, name: str, traits: Traits, device: torch.device, cache: Cache) -> Launcher:
+    """Equal kernels share their compiled code, across layers, passes and graphs."""
+    key = (code, device, traits)
+    if key not in _launchers:
+        kind = GpuLauncher if device.type == "cuda" else Launcher
+        _launchers[key] = kind(code, name, traits, device, cache)
+    return _launchers[key]

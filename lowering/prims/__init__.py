@@ -1,6 +1,6 @@
 """The primitives. Each is defined in one place, with its shape rule, torch reference and VJP rule."""
 
-from fusionbackend.lowering.prims.attending import attended, attention, attention_backward
+from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
 from fusionbackend.lowering.prims.indexing import coordinates_along, gather, order, pick, scatter, take_along
 from fusionbackend.lowering.prims.linalg import convolution, convolution_backward, matmul
 from fusionbackend.lowering.prims.movement import cat, copy, flip, pad, splice, transfer

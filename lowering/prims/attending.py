@@ -3,6 +3,7 @@
 Query, key and value are (batch, head, position, channel); key and value may have fewer heads.
 `extras` names the operands that follow them: an additive "bias", and "key_lengths" and
 "query_lengths" as one int32 for each batch entry. Results past a query length are unspecified.
+A last extra, "seed", may decide the dropout instead of torch's generator.
 `kernel` is the fused kernel that eager chose. Forward hands backward three opaque values: the
 log-sum-exp and the two parts of the dropout state.
 """
@@ -69,3 +70,4 @@ def attended(node: Node) -> Sequence[Value]:
 
 attention = Attention("attention")
 attention_backward = AttentionBackward("attention_backward")
+ATTENTION = (attention, attention_backward)

@@ -108,14 +108,6 @@ def test_a_cache_that_cannot_be_made_costs_a_warning(triton):
         triton.check(lambda x: x * 3, triton.randn(3), cache_dir=Path(__file__) / "cache")
 
 
-@pytest.mark.gpu
-def test_kernels_are_kept_in_the_cache_folder(tmp_path):
-    torch.compile(lambda x: x * 1.2345, backend="fusionbackend", options={"cache_dir": tmp_path})(
-        torch.ones(3).cuda()
-    )
-    assert list(tmp_path.rglob("*.cubin"))
-
-
 def test_dump_writes_every_stage_and_users_names_stay_text(triton, tmp_path):
     name = "a'b\"\nraise SystemExit # <script>"
     model = torch.nn.ModuleDict({name: torch.nn.LayerNorm(8)}).to(triton.device)
@@ -133,7 +125,7 @@ def test_dump_writes_every_stage_and_users_names_stay_text(triton, tmp_path):
 
 
 def test_a_fault_in_the_compiler_falls_back_with_a_warning(monkeypatch):
-    monkeypatch.setattr("fusionbackend.variants.Passes", None)
+    monkeypatch.setattr("fusionbackend.form.Passes", None)
     with pytest.warns(UserWarning, match="could not compile"):
         run(lambda x: x.exp())
     assert [fallback.reason for fallback in only_graph().fallbacks] == [Reason.COMPILER_ERROR]

@@ -139,10 +139,10 @@ def test_cudnn_runs_on_the_current_stream():
 def test_a_plan_that_fails_hands_over_to_torch(monkeypatch, failing, masking):
     execute = graphs.execute
 
-    def sabotaged(problem, tensors):
+    def sabotaged(problem, tensors, cache):
         if ("dO" in tensors) == (failing == "backward"):
             raise RuntimeError("injected")
-        execute(problem, tensors)
+        execute(problem, tensors, cache)
 
     monkeypatch.setattr(graphs, "execute", sabotaged)
     with pytest.warns(UserWarning, match="cudnn failed on attention.*injected"):

@@ -69,6 +69,11 @@ def test_rope_that_also_returns_its_broadcast_tables(fuser):
 def test_ops_after_interleaved_repeats(fuser, dim):
     def function(x):
         repeated = x.repeat_interleave(3, dim)
-        return x.repeat_interleave(7, dim).float(), repeated.mT.neg(), repeated.exp() * 2, x.repeat(2, 1, 3) + 1
+        return (
+            x.repeat_interleave(7, dim).float(),
+            repeated.mT.neg(),
+            repeated.exp() * 2,
+            x.repeat(2, 1, 3) + 1,
+        )
 
     fuser.check_accuracy(function, fuser.randn(2, 4, 6, dtype=torch.bfloat16))

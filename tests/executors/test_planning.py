@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import Target, needs, only_graph
 
+import fusionbackend
 from fusionbackend.executors.nvfuser.region import Fusion
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.torch.padding import pad_matmuls
@@ -160,3 +161,14 @@ def test_unaligned_matmuls_are_padded(native, monkeypatch, sizes):
     native.check_accuracy(lambda x, w, b: F.linear(x, w, b), *tensors)
     assert len(shapes) == 3
     assert all(width % 8 == 0 for _, width in shapes)
+
+
+def test_a_pass_from_the_cache_is_rescued_too(fuser, monkeypatch):
+    arguments = fuser.randn(3, 20), fuser.randn(20, 4)
+    fuser.check(two_regions, *arguments)
+    torch._dynamo.reset()
+    fusionbackend.clear_reports()
+    fail_at_launch(monkeypatch, RuntimeError("injected"))
+    with pytest.warns(UserWarning, match="failed on fused.*injected"):
+        fuser.check(two_regions, *arguments, strict=False)
+    assert all(each.cached and each.failures for each in only_graph().subgraphs[0].passes)

@@ -1,0 +1,78 @@
+"""Cuts a plan into the parts that become graphs, and lays out each one's temporaries."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusionbackend.executors.plan import Buffer, Plan, Step
+from fusionbackend.lowering.sizes import Size, evaluate, hint
+from fusionbackend.lowering.strides import extent
+
+# A part that misses its graph costs the host this many launches.
+_MOST_STEPS = 128
+# A part's inputs are freed only when it ends, so this much is held longer than without graphs.
+_MOST_FREED_BYTES = 128 << 20
+# As torch's allocator aligns.
+_ALIGNMENT = 512
+
+
+@dataclass
+class Part:
+    steps: list[Step]
+    # Buffers from before the part.
+    reads: list[str]
+    # Buffers that outlast it.
+    lasting: list[str]
+    # The reads that no later part needs.
+    released: list[str]
+
+    @property
+    def obstacle(self) -> str | None:
+        return self.steps[0].obstacle
+
+
+def _size_in_bytes(buffer: Buffer) -> Size:
+    return extent(buffer.shape, buffer.strides) * buffer.dtype.itemsize
+
+
+def cut(plan: Plan, held: Collection[str]) -> list[Part]:
+    """Each step that a graph cannot hold is a part of its own. The caller keeps the `held` inputs."""
+    runs: list[list[Step]] = []
+    made: set[str] = set()
+    freed = 0
+    for step in plan.steps:
+        is_full = not runs or len(runs[-1]) == _MOST_STEPS or freed > _MOST_FREED_BYTES
+        if is_full or step.obstacle or runs[-1][0].obstacle:
+            runs.append([])
+            made, freed = set(), 0
+        runs[-1].append(step)
+        made.update(step.allocations)
+        older = (plan.buffers.get(name) for name in step.released if name not in made and name not in held)
+        freed += sum(hint(_size_in_bytes(buffer)) for buffer in older if buffer)
+    return [_part(steps) for steps in runs]
+
+
+def _part(steps: list[Step]) -> Part:
+    made = {name: None for step in steps for name in (*step.allocations, *step.returned)}
+    released = {name for step in steps for name in step.released}
+    reads = list({name: None for step in steps for name in step.reads if name not in made})
+    lasting = [name for name in made if name not in released]
+    return Part(steps, reads, lasting, [name for name in reads if name in released])
+
+
+def lay_out_temporaries(
+    steps: Sequence[Step], buffers: Mapping[str, Buffer], sizes: Mapping[str, int]
+) -> tuple[dict[str, int], int]:
+    """The offset in bytes of each buffer that these steps both allocate and release, and the bytes in all."""
+    first = {name: index for index, step in enumerate(steps) for name in step.allocations if name in buffers}
+    last = {name: index for index, step in enumerate(steps) for name in step.released if name in first}
+    lengths = {name: evaluate(_size_in_bytes(buffers[name]), sizes) for name in last}
+    placed: list[tuple[int, int, str]] = []
+    for name in sorted(last, key=lambda name: -lengths[name]):
+        start, length = 0, max(lengths[name], 0) + -lengths[name] % _ALIGNMENT
+        for begin, end, other in sorted(placed):
+            if first[other] <= last[name] and first[name] <= last[other] and begin < start + length:
+                start = max(start, end)
+        placed.append((start, start + length, name))
+    return {name: start for start, _, name in placed}, max((end for _, end, _ in placed), default=0)

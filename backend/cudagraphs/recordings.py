@@ -1,0 +1,165 @@
+"""One part of a pass at one set of sizes: its buffers, and a graph for each set of their addresses."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from fusionbackend.cudagraphs.capture import Graph
+from fusionbackend.cudagraphs.parts import Part, lay_out_temporaries
+from fusionbackend.cudagraphs.pools import Pool
+from fusionbackend.executors.plan import PassFunction, Plan, load_source
+from fusionbackend.lowering.sizes import evaluate
+from fusionbackend.lowering.torch_internals import empty_on_current_gpu, untracked_view
+from fusionbackend.report import PassReport
+
+# The usual loop alternates between two sets of addresses. Later sets must recur to be captured.
+_CAPTURES_ON_TRUST = 4
+# One compiled layer may serve every layer of a model.
+_MOST_GRAPHS = 256
+# How many calls may miss before the report says so.
+_PATIENCE = 8
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class PartFunctions:
+    """A part's steps as a function that is handed every buffer, and returns the lasting ones."""
+
+    def __init__(self, plan: Plan, part: Part, namespace: dict[str, Any]) -> None:
+        self.allocated = [name for step in part.steps for name in step.allocations]
+        lines = [line for step in part.steps for line in step.lines]
+        if part.obstacle:
+            self.allocated, lines = [], [*part.steps[0].allocations.values(), *lines]
+        # A rescued step puts its results in new tensors, even where it was to overwrite a buffer.
+        self.returned = [*part.lasting, *(name for name in part.reads if name not in part.released)]
+        self._source = plan.function("part", [*part.reads, *self.allocated], lines, self.returned)
+        self.direct: PassFunction = load_source(self._source, "part", namespace)
+        self._namespace = namespace
+
+    @functools.cached_property
+    def captured(self) -> PassFunction:
+        """What fails during a capture may well work without one, so it costs no executor its place."""
+        return load_source(self._source, "part", {**self._namespace, "rescue": _raise})
+
+
+def _raise(index: int, function: str, error: Exception, operands: list[Any]) -> NoReturn:
+    raise error
+
+
+class Recordings:
+    def __init__(
+        self,
+        plan: Plan,
+        part: Part,
+        functions: PartFunctions,
+        sizes: Mapping[str, int],
+        results: Collection[str],
+        report: PassReport,
+        note: Callable[[str], None],
+    ) -> None:
+        def layout(name: str) -> Layout:
+            shape, strides, dtype = plan.buffers[name]
+            return tuple(evaluate(s, sizes) for s in shape), tuple(evaluate(s, sizes) for s in strides), dtype
+
+        assert plan.gpu
+        self._device = plan.gpu.index
+        self._part = part
+        self._functions = functions
+        self._sizes = tuple(sizes.values())
+        self._report = report
+        self._note = note
+        self._obstacle = part.obstacle and f"{part.steps[0].name} runs between graphs: {part.obstacle}"
+        offsets, self._workspace_bytes = lay_out_temporaries(
+            [] if part.obstacle else part.steps, plan.buffers, sizes
+        )
+        self._temporaries = {name: (*layout(name), offset) for name, offset in offsets.items()}
+        lasting = [name for name in functions.allocated if name in plan.buffers and name not in offsets]
+        self._results = {name: layout(name) for name in lasting if name in results}
+        self._others = {name: layout(name) for name in lasting if name not in results}
+        self._absent = dict.fromkeys(name for name in functions.allocated if name not in plan.buffers)
+        self._keyed = [*part.reads, *lasting]
+        self._graphs: OrderedDict[tuple[int, ...], Graph] = OrderedDict()
+        self._missed: OrderedDict[int, None] = OrderedDict()
+        self._misses_in_a_row = 0
+        self._is_warm = False
+
+    def run(
+        self, buffers: dict[str, Any], pool: Pool, results_pool: Pool, stream: int, may_replay: bool
+    ) -> None:
+        if self._results:
+            buffers.update(results_pool.call(_allocate, self._results))
+        workspace = pool.call(self._allocate_others, buffers)
+        graph = None
+        if may_replay and not self._obstacle:
+            tensors = map(buffers.__getitem__, self._keyed)
+            key = (stream, workspace.data_ptr(), *[0 if x is None else x.data_ptr() for x in tensors])
+            graph = self._graphs.get(key) or self._capture(key, buffers, workspace)
+        if graph:
+            graph.launch()
+            self._report.graph_replays += 1
+            self._misses_in_a_row = 0
+        else:
+            self._run_directly(buffers, workspace, pool)
+        for name in self._part.released:
+            del buffers[name]
+
+    def _allocate_others(self, buffers: dict[str, Any]) -> torch.Tensor:
+        buffers.update(_allocate(self._others), **self._absent)
+        return empty_on_current_gpu((self._workspace_bytes,), (1,), torch.uint8)
+
+    def _arguments(self, buffers: Mapping[str, Any], workspace: torch.Tensor) -> list[Any]:
+        typed = functools.cache(workspace.view) if self._workspace_bytes else workspace.new_empty(0).to
+        temporaries = {
+            name: untracked_view(typed(dtype), shape, strides, offset // dtype.itemsize)
+            for name, (shape, strides, dtype, offset) in self._temporaries.items()
+        }
+        names = (*self._part.reads, *self._functions.allocated)
+        return [
+            *(temporaries[name] if name in temporaries else buffers[name] for name in names),
+            *self._sizes,
+        ]
+
+    def _run_directly(self, buffers: dict[str, Any], workspace: torch.Tensor, pool: Pool) -> None:
+        def run() -> Sequence[Any]:
+            return self._functions.direct(self._arguments(buffers, workspace))
+
+        if self._obstacle:
+            self._note(self._obstacle)
+        made = pool.call(run) if self._part.obstacle else run()
+        buffers.update(zip(self._functions.returned, made))
+        self._is_warm = True
+
+    def _capture(
+        self, key: tuple[int, ...], buffers: dict[str, Any], workspace: torch.Tensor
+    ) -> Graph | None:
+        """Libraries set themselves up in the first run, which is therefore never captured."""
+        is_new = self._missed.pop(hash(key), True)
+        if not self._is_warm or (is_new and len(self._graphs) >= _CAPTURES_ON_TRUST):
+            self._missed[hash(key)] = None
+            if len(self._missed) > _MOST_GRAPHS:
+                self._missed.popitem(last=False)
+            self._misses_in_a_row += 1
+            if self._misses_in_a_row == _PATIENCE:
+                self._note("some of its tensors have new addresses at every call")
+            return None
+        try:
+            graph = Graph(
+                lambda: self._functions.captured(self._arguments(buffers, workspace)), self._device, key[0]
+            )
+        except Exception as error:
+            self._obstacle = f"a capture failed: {str(error).strip().partition(chr(10))[0][:200]}"
+            return None
+        self._graphs[key] = graph
+        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+        self._report.graph_captures += 1
+        return graph
+
+
+def _allocate(layouts: Mapping[str, Layout]) -> dict[str, torch.Tensor]:
+    return {name: empty_on_current_gpu(*layout) for name, layout in layouts.items()}

@@ -1,0 +1,176 @@
+"""Decides for each call of a pass whether it uses graphs, and runs it part by part if so."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from fusionbackend.cudagraphs import capture, pools
+from fusionbackend.cudagraphs.parts import Part, cut
+from fusionbackend.cudagraphs.recordings import PartFunctions, Recordings
+from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction, in_clean_state, load_source
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.sizes import evaluate
+from fusionbackend.report import PassReport
+
+# The host needs about 25 microseconds for a launch, and has Dynamo and autograd to serve too.
+_HOST_PICOSECONDS = 60_000_000
+_FEWEST_LAUNCHES = 16
+_MOST_SIZES = 8
+# An input up to this size is copied into the pool, since a new batch has a new address.
+_LARGEST_STAGED_BYTES = 1 << 20
+
+Sizes = tuple[int, ...]
+
+
+class Replayer:
+    """A `PassFunction`. A backward has its forward as `leader`, and uses graphs when that does."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        rescue: RescueFunction,
+        always: bool,
+        report: PassReport,
+        note: Callable[[str], None],
+        leader: Replayer | None,
+        foreign_inputs: Collection[int],
+        result_count: int,
+    ) -> None:
+        """`foreign_inputs` were not made by a pass. The first `result_count` outputs go to the user."""
+        assert plan.gpu
+        self._plan = plan
+        self._device = plan.gpu.index
+        self._launches = sum(not step.obstacle for step in plan.steps)
+        self._rescue = rescue
+        self._always = always
+        self._report = report
+        self._note = note
+        self._leader = leader
+        self._foreign_inputs = foreign_inputs
+        self._result_count = result_count
+        self._recordings: dict[Sizes, list[Recordings]] = {}
+        self._recent: deque[Sizes] = deque(maxlen=4 * _MOST_SIZES)
+        self._staged: list[int] | None = None
+        self._broken: str | None = None
+        self._lock = threading.RLock()
+        self.run = in_clean_state(self._run, plan.gpu)
+
+    def _run(self, arguments: list[Any]) -> list[Any]:
+        sizes = tuple(arguments[len(self._plan.inputs) :])
+        why = self._broken or _unsafe_now()
+        if why is None and sizes not in self._recordings:
+            with self._lock:
+                why = self._why_not_worth_it(sizes) or self._start(sizes)
+        if why is None and (parts := self._recordings.get(sizes)):
+            return self._by_parts(arguments, sizes, parts)
+        if why:
+            self._note(why)
+        return self._whole(arguments)
+
+    def _why_not_worth_it(self, sizes: Sizes) -> str | None:
+        if self._leader:
+            return None if sizes in self._leader._recordings else "its forward ran without"
+        if not self._always:
+            if self._launches < _FEWEST_LAUNCHES:
+                return "it has too few launches to gain"
+            on_gpu = evaluate(self._plan.picoseconds, dict(zip(self._plan.symbols, sizes)))
+            if on_gpu > self._launches * _HOST_PICOSECONDS:
+                return "the host keeps ahead of the GPU"
+        if len(self._recordings) == _MOST_SIZES:
+            return f"{_MOST_SIZES} other sets of sizes have graphs already"
+        if sizes and self._recent.count(sizes) < 2:
+            self._recent.append(sizes)
+            return "its sizes have not recurred"
+        return None
+
+    def _start(self, sizes: Sizes) -> str | None:
+        try:
+            capture.runtime()
+            self._pool, self._results_pool = (pools.shared(self._device, use) for use in ("pass", "results"))
+        except (OSError, RuntimeError) as error:
+            return self._break(f"they are not available: {error}")
+        named = dict(zip(self._plan.symbols, sizes))
+        results = {buffer for _, buffer in self._plan.outputs[: self._result_count]}
+        self._recordings[sizes] = [
+            Recordings(self._plan, part, functions, named, results, self._report, self._note)
+            for part, functions in self._parts
+        ]
+        return None
+
+    def _break(self, why: str) -> str:
+        self._broken = why
+        self._recordings = {}
+        return why
+
+    def _rescued(self, index: int, error: Exception, operands: list[Any]) -> list[Any]:
+        results = self._rescue(index, error, operands)
+        self._break("an executor has failed")
+        return results
+
+    @functools.cached_property
+    def _namespace(self) -> dict[str, Any]:
+        return self._plan.namespace(self._rescued)
+
+    @functools.cached_property
+    def _whole(self) -> PassFunction:
+        return load_source(self._plan.source(), self._plan.name, self._namespace)
+
+    @functools.cached_property
+    def _parts(self) -> list[tuple[Part, PartFunctions]]:
+        held = {self._plan.inputs[position] for position in self._foreign_inputs}
+        return [(part, PartFunctions(self._plan, part, self._namespace)) for part in cut(self._plan, held)]
+
+    @functools.cached_property
+    def _outputs(self) -> tuple[list[str], PassFunction]:
+        plan = self._plan
+        buffers = list({buffer: None for _, buffer in plan.outputs})
+        source = plan.function("outputs", buffers, [], [source for source, _ in plan.outputs])
+        return buffers, load_source(source, "outputs", self._namespace)
+
+    def _by_parts(self, arguments: list[Any], sizes: Sizes, parts: Sequence[Recordings]) -> list[Any]:
+        names, finish = self._outputs
+        buffers = dict(zip(self._plan.inputs, arguments))
+        originals = self._stage(arguments, buffers)
+        arguments.clear()
+        stream = torch_internals.current_raw_stream(self._device)
+        for part in parts:
+            part.run(buffers, self._pool, self._results_pool, stream, may_replay=self._broken is None)
+        buffers.update(originals)
+        outputs = finish([*map(buffers.__getitem__, names), *sizes])
+        # Users collect losses, and each one that stayed in the pool would move the next step's results.
+        for position, result in enumerate(outputs[: self._result_count]):
+            if result.numel() == 1:
+                outputs[position] = result.clone()
+        return outputs
+
+    def _stage(self, arguments: list[Any], buffers: dict[str, Any]) -> dict[str, Any]:
+        """Replace the small inputs that may move by copies, and return them."""
+        if self._staged is None:
+            self._staged = [i for i in self._foreign_inputs if self._may_move(arguments[i])]
+        originals = {self._plan.inputs[position]: arguments[position] for position in self._staged}
+        if originals:
+            sources = list(originals.values())
+            copies = self._pool.call(_empty_like_each, sources)
+            torch_internals.copy_each(copies, sources)
+            buffers.update(zip(originals, copies))
+        return originals
+
+    def _may_move(self, tensor: torch.Tensor) -> bool:
+        is_small = tensor.device == self._plan.gpu and tensor.nbytes <= _LARGEST_STAGED_BYTES
+        return is_small and tensor.is_contiguous() and not isinstance(tensor, torch.nn.Parameter)
+
+
+def _empty_like_each(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch_internals.empty_on_current_gpu(x.shape, x.stride(), x.dtype) for x in tensors]
+
+
+def _unsafe_now() -> str | None:
+    if torch.cuda.is_current_stream_capturing():
+        return "the caller is capturing a graph of its own"
+    return "a dispatch mode is watching" if torch_internals.is_dispatch_mode_active() else None

@@ -1,0 +1,34 @@
+"""A rough estimate of GPU time: enough to tell whether the host can keep ahead of it."""
+
+from fusionbackend.executors.interface import Region
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.arithmetic import floor_div
+from fusionbackend.lowering.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir import Node
+from fusionbackend.lowering.sizes import Size, product, total
+
+# The rates of a fast card, so that a slower one errs towards CUDA graphs.
+_BYTES_PER_PICOSECOND = 3
+_NARROW_PRODUCTS_PER_PICOSECOND = 350
+_WIDE_PRODUCTS_PER_PICOSECOND = 25
+
+
+def picoseconds(region: Region) -> Size:
+    root = region.roots[0]
+    if (products := _products(root)) != 0:
+        is_narrow = root.inputs[0].dtype in LOW_PRECISION
+        rate = _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
+        return floor_div(products, rate)
+    moved = [*region.reads, *(node.output for node in region.roots)]
+    return floor_div(total(value.numel * value.dtype.itemsize for value in moved), _BYTES_PER_PICOSECOND)
+
+
+def _products(node: Node) -> Size:
+    if node.prim is P.matmul:
+        return node.output.numel * node.inputs[0].shape[-1]
+    if node.prim is P.convolution:
+        return node.output.numel * product(node.inputs[1].shape[1:])
+    if node.prim in P.ATTENTION:
+        query, key, *_ = P.attended(node)
+        return query.numel * key.shape[2] * (2 if node.prim is P.attention else 5)
+    return 0
