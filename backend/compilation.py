@@ -83,6 +83,16 @@ class Compilation:
                 usable.append(executor)
         return usable
 
+    @functools.cached_property
+    def _rivals(self) -> list[Executor] | None:
+        """The executors that compete with Triton for its regions, if those are to be timed at all."""
+        if not self.options.autotune:
+            return None
+        nvfuser = EXECUTORS["nvfuser"](self._cache)
+        if why := nvfuser.unavailable():
+            self.report.unavailable_executors[nvfuser.name] = why
+        return [] if why else [nvfuser]
+
     def announce(self) -> None:
         self._announced = True
         publish(self.options.report, str(self.report))
@@ -125,7 +135,7 @@ class Compilation:
             program, strides, facts = derive()
             self.dump(f"{stem}_ir.py", lambda: format_program(program, name))
             on_failure = functools.partial(self._failed, subgraph, report)
-            return compile_pass(name, program, strides, self.executors, on_failure), facts
+            return compile_pass(name, program, strides, self.executors, on_failure, self._rivals), facts
 
         if entry := None if self.options.dump else self._cache.get(key):
             plan, facts, report.regions, report.declined = entry
@@ -147,6 +157,7 @@ class Compilation:
         return [
             [(executor.name, executor.identity()) for executor in self.executors],
             [(card.name, card.major, card.minor, card.multi_processor_count) for card in cards],
+            self._rivals and [rival.identity() for rival in self._rivals],
             torch.are_deterministic_algorithms_enabled(),
         ]
 

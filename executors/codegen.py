@@ -10,11 +10,11 @@ import torch
 from fusionbackend.executors.cost import picoseconds
 from fusionbackend.executors.interface import Region
 from fusionbackend.executors.placement import Placement
-from fusionbackend.executors.plan import RUNTIME_NAMES, Buffer, Plan, Step
+from fusionbackend.executors.plan import RUNTIME_NAMES, Buffer, Plan, Step, stream_variable
 from fusionbackend.lowering.ir import Kind, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.printer import format_origin
-from fusionbackend.lowering.sizes import Expr, Shape, total
+from fusionbackend.lowering.sizes import Expr, Shape
 from fusionbackend.lowering.strides import is_dense
 
 
@@ -127,6 +127,7 @@ class FunctionWriter:
                 return False
             self._reshaped.add(result)
         self._taken.add(source)
+        self._steps[-1].overwritten.append(name)
         self._names[result] = name
         return True
 
@@ -141,7 +142,9 @@ class FunctionWriter:
         return ", ".join(names)
 
     def stream(self, device: torch.device) -> str:
-        return self.once(f"current_stream({device.index})", "stream") if device.type == "cuda" else "None"
+        if device.type != "cuda":
+            return "None"
+        return self._preamble.setdefault(f"current_stream({device.index})", stream_variable(device))
 
     def attempt(
         self,
@@ -188,11 +191,10 @@ class FunctionWriter:
             self._buffers,
             self._objects,
             self.gpu,
-            total(map(picoseconds, self._regions)),
         )
 
     def _write_step(self, region: Region) -> None:
-        step = Step(region.name, list(map(self.name, region.reads)))
+        step = Step(region.name, list(map(self.name, region.reads)), picoseconds(region))
         self._steps.append(step)
         origins = [node.origin for node in region.roots if node.prim.kind is not Kind.VIEW]
         if origins and (place := format_origin(origins[0])):

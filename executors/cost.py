@@ -26,6 +26,8 @@ def picoseconds(region: Region) -> Size:
 def _products(node: Node) -> Size:
     if node.prim is P.matmul:
         return node.output.numel * node.inputs[0].shape[-1]
+    if node.prim is P.write_rows:
+        return node.inputs[1].numel * node.output.shape[1]
     if node.prim is P.convolution:
         return node.output.numel * product(node.inputs[1].shape[1:])
     if node.prim in P.ATTENTION:

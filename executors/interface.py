@@ -109,6 +109,10 @@ class Executor(abc.ABC):
         """
         return {}
 
+    def tune(self, regions: Sequence[Region]) -> Mapping[Region, float]:
+        """Time the ways to run its compiled regions and keep the best. Returns the microseconds of those."""
+        return {}
+
 
 def missing_gpu() -> str | None:
     return "there is no CUDA GPU" if torch.version.hip or not torch.cuda.is_available() else None

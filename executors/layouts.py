@@ -38,6 +38,8 @@ def suits(node: Node, position: int, layout: Strided) -> bool:
     """Whether a library takes an operand in this layout without copying it first."""
     if node.prim is P.matmul:
         return position == 2 or is_matrix(layout)
+    if node.prim is P.write_rows:
+        return is_matrix(layout)
     if node.prim in P.ATTENTION:
         is_bias = position == len(node.inputs) - len(P.attended(node)) + 3
         stretched = any(stride == 0 and size != 1 for size, stride in zip(layout.shape, layout.strides))

@@ -71,7 +71,7 @@ class Placement:
             for value in in_memory(node):
                 self._place_operand(value, lambda _: True, any_size=True)
         for value in program.outputs:
-            if not value.made_by(P.copy):
+            if not self._chain_to(value)[0].made_by(P.copy):
                 self._require(value)
         self._place_fused_values()
         self._place_copies()
@@ -242,7 +242,8 @@ class Placement:
     def _place_copies(self) -> None:
         """An output needs no copy if it can be a view of a fresh buffer that no other output has taken."""
         taken = set(self.program.inputs)
-        outputs = set(self.program.outputs)
+        chains = {value: self._chain_to(value) for value in self.program.outputs}
+        outputs = {base for base, _ in chains.values()}
         for node in self.program.nodes:
             if node.prim is not P.copy or node.output in self.buffers:
                 continue
@@ -262,6 +263,11 @@ class Placement:
                 self.views[value] = (base, Strided(value.shape, strides))
             else:
                 self._place_copy(value)
+        for value, (base, views) in chains.items():
+            if views:
+                layout = layouts.viewed(Strided(base.shape, self.strides_of(base) or ()), views)
+                assert layout
+                self.views[value] = (self.buffer_of(base), layout)
 
     def _place_copy(self, value: Value) -> None:
         assert value.node

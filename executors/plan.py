@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import linecache
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.sizes import Shape, Size
+from fusionbackend.lowering.sizes import Shape, Size, total
 
 # Takes the inputs and then the symbols in a list, which it empties so that it can free them.
 PassFunction = Callable[[list[Any]], list[Any]]
@@ -34,6 +35,10 @@ def load_source(source: str, name: str, namespace: dict[str, Any]) -> Any:
     return namespace[name]
 
 
+def stream_variable(device: torch.device) -> str:
+    return f"stream_of_gpu{device.index}"
+
+
 class Buffer(NamedTuple):
     shape: Shape
     strides: Shape
@@ -46,9 +51,13 @@ class Step:
 
     name: str
     reads: list[str]
+    # A rough estimate of its GPU time.
+    picoseconds: Size
     lines: list[str] = field(default_factory=list)
     # The statement that allocates each buffer which the lines then fill.
     allocations: dict[str, str] = field(default_factory=dict)
+    # The reads whose memory it puts a result in.
+    overwritten: list[str] = field(default_factory=list)
     # The buffers that a library allocates itself.
     returned: list[str] = field(default_factory=list)
     # The buffers that no later step reads, and that the pass does not return.
@@ -74,8 +83,10 @@ class Plan:
     objects: dict[str, Any]
     # The GPU that is current while it runs.
     gpu: torch.device | None
-    # A rough estimate of its GPU time.
-    picoseconds: Size
+
+    @functools.cached_property
+    def picoseconds(self) -> Size:
+        return total(step.picoseconds for step in self.steps)
 
     def source(self) -> str:
         """The whole pass, which frees each buffer after its last use."""

@@ -9,6 +9,8 @@ from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction
 from fusionbackend.executors.rescue import Rescue
+from fusionbackend.executors.rivalry import faster_of
+from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.unsupported import Unsupported
@@ -41,8 +43,12 @@ def compile_pass(
     input_strides: Sequence[Shape | None],
     executors: Sequence[Executor],
     on_failure: Callable[[ExecutorFailure], None],
+    autotune: Sequence[Executor] | None = None,
 ) -> CompiledPass:
-    """Each node goes to the first executor that claims it, and to the next if that one then fails."""
+    """Each node goes to the first executor that claims it, and to the next if that one then fails.
+
+    With `autotune`, regions are timed, and those executors compete for them.
+    """
     refused: set[tuple[Executor, Node]] = set()
     # Rewrites of library calls add nodes that the fusing executors then prepare too.
     for executor in sorted(executors, key=lambda each: each.fuses):
@@ -67,17 +73,48 @@ def compile_pass(
             on_failure(failure)
             refused.update((failure.region.executor, node) for node in failure.region.nodes)
 
+    if autotune is not None:
+        regions = _tuned(regions, placement, needed, executors, autotune)
+
     def hand_over(
         region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]
     ) -> PassFunction:
         on_failure(ExecutorFailure(region, error))
-        later = executors[executors.index(region.executor) + 1 :]
+        later = (
+            executors[executors.index(region.executor) + 1 :] if region.executor in executors else executors
+        )
         rescued = compile_pass("rescued", part, strides, later, on_failure)
         return rescued.plan.load(rescued.rescue)
 
     writer = FunctionWriter(placement, regions)
     plan = writer.write(name)
     return CompiledPass(plan, Rescue(writer, hand_over), program, regions, refusals)
+
+
+def _tuned(
+    regions: list[Region],
+    placement: Placement,
+    needed: set[Value],
+    executors: Sequence[Executor],
+    rivals: Sequence[Executor],
+) -> list[Region]:
+    def give_up(failure: ExecutorFailure) -> None:
+        raise failure.error
+
+    def plan_with(executor: Executor, part: Program, strides: Sequence[Shape | None]) -> Plan:
+        return compile_pass("region", part, strides, [executor, TorchExecutor(executor.cache)], give_up).plan
+
+    times: dict[Region, float] = {}
+    for executor in executors:
+        times.update(executor.tune([region for region in regions if region.executor is executor]))
+    for rival in rivals:
+        regions = [
+            faster_of(region, times[region], rival, placement, needed, plan_with)
+            if region in times
+            else region
+            for region in regions
+        ]
+    return regions
 
 
 def _place(

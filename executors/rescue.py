@@ -32,7 +32,7 @@ class Rescue:
             raise_unless_executors_fault(error, attempt.results[0].device)
             strides = [placement.buffers[value] for value in attempt.region.reads]
             self._replacements[index] = self._hand_over(
-                attempt.region, error, _alone(attempt, placement), strides
+                attempt.region, error, as_program(attempt, placement), strides
             )
         return self._replacements[index](arguments)
 
@@ -47,7 +47,7 @@ def raise_unless_executors_fault(error: Exception, device: torch.device | None) 
         torch.cuda.synchronize(device)
 
 
-def _alone(attempt: Attempt, placement: Placement) -> Program:
+def as_program(attempt: Attempt, placement: Placement) -> Program:
     """A region as a program from its reads to its results."""
     builder = Builder(values_only=True)
     values = {value: builder.input(value.type) for value in attempt.region.reads}

@@ -8,8 +8,9 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import exact_quotient, maximum
-from fusionbackend.lowering.ir import Builder, Node, Program, Value
+from fusionbackend.lowering.ir import Node, Program, Value
 from fusionbackend.lowering.masks import Element, MaskProof, laid_out, prove_mask
+from fusionbackend.lowering.replay import Replay
 from fusionbackend.lowering.sizes import Shape, Size, index_symbol
 
 # What a guard may not compute: it would be slow, or would draw other numbers than the program.
@@ -25,23 +26,21 @@ def rewrite_attention(program: Program, guarded: bool) -> tuple[Program, Program
     if not any(node.prim is P.attention for node in program.nodes):
         return program, None
     rewriter = _Rewriter(program, guarded)
-    builder, values = rewriter.builder, rewriter.values
     for node in program.nodes:
         if node.prim is P.attention:
-            builder.origin = node.origin
-            values.update(zip(node.outputs, rewriter.attention(node)))
-        else:
-            builder.replay(node, values)
-    rewritten = builder.finish((values[value] for value in program.outputs), program.symbols)
+            rewriter.builder.origin = node.origin
+            rewriter.values.update(zip(node.outputs, rewriter.attention(node)))
+        rewriter.add(node)
+    rewritten = rewriter.finish()
     if not rewriter.violations:
         return rewritten, None
-    return rewritten, builder.finish([functools.reduce(operator.add, rewriter.violations)], program.symbols)
+    violations = functools.reduce(operator.add, rewriter.violations)
+    return rewritten, rewriter.builder.finish([violations], program.symbols)
 
 
-class _Rewriter:
+class _Rewriter(Replay):
     def __init__(self, program: Program, guarded: bool) -> None:
-        self.builder = Builder()
-        self.values = {value: self.builder.input(value.type) for value in program.inputs}
+        super().__init__(program)
         # Counts of the elements that break an assumption. Layers share theirs, as common subexpressions.
         self.violations: dict[Value, None] = {}
         self._guarded = guarded

@@ -17,6 +17,16 @@ def active_values(nodes: Sequence[Node], sources: Collection[Value]) -> set[Valu
     return active
 
 
+def reaching(nodes: Sequence[Node], results: Collection[Value]) -> set[Value]:
+    """The values that one of `results` has a gradient path to."""
+    reached = set(results)
+    for node in reversed(nodes):
+        operands, outputs = node.prim.differentiable(node)
+        if not reached.isdisjoint(outputs):
+            reached.update(operand for operand in operands if operand.dtype.is_floating_point)
+    return reached
+
+
 @dataclass
 class Adjoint:
     """A backward program. Its inputs are the cotangents, then the forward values that it reads."""

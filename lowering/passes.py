@@ -3,10 +3,13 @@
 from collections.abc import Callable, Collection, Sequence
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import row_major_strides
-from fusionbackend.lowering.autodiff import active_values, differentiate
+from fusionbackend.lowering.accumulation import accumulate_in_place
+from fusionbackend.lowering.autodiff import active_values, differentiate, reaching
+from fusionbackend.lowering.chunked_loss import chunk_losses
+from fusionbackend.lowering.gradient_buffers import gradient_buffers, own_buffer
 from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes, rewrite
 from fusionbackend.lowering.saving import choose_saved
+from fusionbackend.lowering.siblings import merge_siblings
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import densified
 from fusionbackend.lowering.subgraph import Lowered
@@ -32,13 +35,15 @@ class Passes:
         saved_numbers: Sequence[int] | None = None,
     ) -> None:
         self._lowered = lowered
-        source = lowered.program
-        self._sources = [value for value, meta in zip(source.inputs, lowered.inputs) if meta.requires_grad]
-        active = active_values(source.nodes, self._sources)
+        merged = merge_siblings(lowered.program, self._needing_gradients(lowered.program))
+        source = self._source = chunk_losses(merged)
+        self._sources = self._needing_gradients(source)
+        # Merged matmuls seem to connect more than they do, so gradient paths are read off the original.
+        active = active_values(lowered.program.nodes, self._needing_gradients(lowered.program))
         hidden = {write.result for write in lowered.write_backs if not write.with_grad}
         self.differentiable = [
             position
-            for position, value in enumerate(source.outputs)
+            for position, value in enumerate(lowered.program.outputs)
             if value in active and position not in hidden
         ]
 
@@ -47,7 +52,7 @@ class Passes:
         for node in source.nodes:
             builder.replay(node, self._simplified)
         results = [self._simplified[value] for value in source.outputs]
-        outputs = [_own_buffer(value, strides) for value, strides in zip(results, lowered.result_strides)]
+        outputs = [own_buffer(value, strides) for value, strides in zip(results, lowered.result_strides)]
 
         self._saved: list[Value] = []
         every = [*builder.inputs, *(value for node in builder.nodes for value in node.outputs)]
@@ -65,8 +70,14 @@ class Passes:
         numbers = {value: number for number, value in enumerate(every)}
         self.saved_numbers = [numbers[value] for value in self._saved]
         volatile.update(_base_of(results[position]) for position in volatile_results)
-        outputs += [_own_buffer(value) if value in volatile else value for value in self._saved]
+        outputs += [
+            own_buffer(value) if value in volatile or value.made_by(P.narrow) else value
+            for value in self._saved
+        ]
         self.forward = _with_copies_hoisted(builder.finish(outputs, source.symbols))
+
+    def _needing_gradients(self, program: Program) -> list[Value]:
+        return [value for value, meta in zip(program.inputs, self._lowered.inputs) if meta.requires_grad]
 
     def backward(
         self, seeded: Sequence[int], private: Collection[int] = ()
@@ -76,7 +87,8 @@ class Passes:
         It takes the saved values and then the cotangents. Inputs whose gradients are equal share one
         tensor, except those in `private`.
         """
-        source = self._lowered.program
+        source, original = self._source, self._lowered.program
+        reached = reaching(original.nodes, [original.outputs[i] for i in seeded])
         adjoint = differentiate(source, self._sources, [source.outputs[i] for i in seeded], self._simplified)
         builder = Builder(values_only=True)
         values = {value: builder.input(value.type) for value in self._saved}
@@ -88,28 +100,25 @@ class Passes:
             builder.replay(node, values)
 
         gradients = dict(zip(adjoint.reached, (values[value] for value in adjoint.program.outputs)))
-        outputs: dict[object, Value] = {}
+        for value, before in zip(source.inputs, original.inputs):
+            if before not in reached:
+                gradients.pop(value, None)
+        outputs: dict[object, tuple[Value, Shape]] = {}
         keys: list[object] = []
         for position, (value, meta) in enumerate(zip(source.inputs, self._lowered.inputs)):
             # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
             strides = densified(value.shape, meta.strides)
             keys.append((gradients.get(value), strides, position if position in private else None))
             if value in gradients and keys[-1] not in outputs:
-                outputs[keys[-1]] = _own_buffer(gradients[value], strides)
+                outputs[keys[-1]] = (gradients[value], strides)
         places = {key: place for place, key in enumerate(outputs)}
-        program = _with_copies_hoisted(builder.finish(outputs.values(), source.symbols))
-        return program, [places.get(key) for key in keys]
+        program = builder.finish(gradient_buffers(list(outputs.values())), source.symbols)
+        return _with_copies_hoisted(accumulate_in_place(program)), [places.get(key) for key in keys]
 
 
 def without_gradients(program: Program) -> Program:
     """The program less the nodes that only steer gradients."""
     return rewrite(program, lambda node, operands: None)
-
-
-def _own_buffer(value: Value, strides: Shape | None = None) -> Value:
-    if value.node:
-        value.builder.origin = value.node.origin
-    return P.copy(value, strides=row_major_strides(value.shape) if strides is None else strides)
 
 
 def _base_of(value: Value) -> Value:

@@ -55,6 +55,8 @@ def choose_saved(
         return value in crosses_checkpoint or value in leaving
 
     def cost_of_saving(value: Value) -> int | None:
+        if value.made_by(P.narrow) and not must_recompute(value):  # A copy of it can free a large base.
+            return max(value.likely_bytes, 1) * 3
         if value.node and (value.node.prim.kind is Kind.VIEW or must_recompute(value)):
             return None
         written_anyway = value in stored or (value.node is None and value not in volatile)

@@ -153,6 +153,17 @@ def current_raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def retain_pool(device: int, pool_id: tuple[int, int]) -> None:
+    """Count one more owner of a memory pool."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool_id)
+    torch._C._cuda_endAllocateToPool(device, pool_id)
+
+
+def release_pool(device: int, pool_id: tuple[int, int]) -> None:
+    """Count one fewer. With none left, its memory is freed as the default pool's is."""
+    torch._C._cuda_releasePool(device, pool_id)
+
+
 def is_dispatch_mode_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

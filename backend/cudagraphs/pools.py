@@ -12,58 +12,38 @@ from typing import Any, TypeVar
 
 import torch
 
+from fusionbackend.lowering import torch_internals
+
 T = TypeVar("T")
 
-# Torch lets one thread at a time use a pool, and aborts if any pool is destroyed meanwhile.
-_in_use = threading.Lock()
-_retired: list[torch.cuda.MemPool] = []
 
-
-def _retire(pool: list[torch.cuda.MemPool]) -> None:
-    _retired.append(pool.pop())
-    if _in_use.acquire(blocking=False):
-        _release()
-
-
-def _release() -> None:
-    try:
-        if _retired and not torch.cuda.is_current_stream_capturing():
-            _retired.clear()
-    finally:
-        _in_use.release()
+def _destroy(holder: list[torch.cuda.MemPool], device: int) -> None:
+    """Torch aborts if a pool's destructor frees it while another is in use, so that is not the last owner."""
+    pool_id = holder[0].id
+    torch_internals.retain_pool(device, pool_id)
+    holder.clear()
+    torch_internals.release_pool(device, pool_id)
 
 
 class Pool:
-    """A context in which this thread allocates from the pool."""
-
     def __init__(self, device: int, lend: bool = True) -> None:
         """With `lend`, the rest of the program may use the pool's free memory once all other is taken."""
         self._device = device
+        # Torch lets one thread at a time use a pool.
+        self._lock = threading.Lock()
         with torch.cuda.device(device):
-            self._pool = [torch.cuda.MemPool(use_on_oom=lend)]
-        weakref.finalize(self, _retire, self._pool).atexit = False
-
-    def __enter__(self) -> None:
-        _in_use.acquire()
-        try:
-            self._context = torch.cuda.use_mem_pool(self._pool[0], self._device)
-            self._context.__enter__()
-        except BaseException:
-            _release()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._context.__exit__(None, None, None)
-        finally:
-            del self._context
-            _release()
+            self._holder = [torch.cuda.MemPool(use_on_oom=lend)]
+        weakref.finalize(self, _destroy, self._holder, device).atexit = False
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function`, whose allocations come from the pool."""
+        with self._lock, torch.cuda.use_mem_pool(self._holder[0], self._device):
+            return function(*arguments)
+
+    def call_if_room(self, function: Callable[..., T], *arguments: Any) -> T:
         """Inside a pool the allocator cannot give cached memory back, so the second try is outside."""
         try:
-            with self:
-                return function(*arguments)
+            return self.call(function, *arguments)
         except torch.OutOfMemoryError:
             pass
         return function(*arguments)

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 import torch
 
 from fusionbackend.cudagraphs.capture import Graph
+from fusionbackend.cudagraphs.lanes import Slot, assign_lanes
 from fusionbackend.cudagraphs.parts import Part, lay_out_temporaries
 from fusionbackend.cudagraphs.pools import Pool
-from fusionbackend.executors.plan import PassFunction, Plan, load_source
+from fusionbackend.executors.plan import PassFunction, Plan, load_source, stream_variable
 from fusionbackend.lowering.sizes import evaluate
 from fusionbackend.lowering.torch_internals import empty_on_current_gpu, untracked_view
 from fusionbackend.report import PassReport
@@ -37,14 +38,28 @@ class PartFunctions:
             self.allocated, lines = [], [*part.steps[0].allocations.values(), *lines]
         # A rescued step puts its results in new tensors, even where it was to overwrite a buffer.
         self.returned = [*part.lasting, *(name for name in part.reads if name not in part.released)]
-        self._source = plan.function("part", [*part.reads, *self.allocated], lines, self.returned)
-        self.direct: PassFunction = load_source(self._source, "part", namespace)
+        self._inputs = [*part.reads, *self.allocated]
+        self.direct: PassFunction = load_source(
+            plan.function("part", self._inputs, lines, self.returned), "part", namespace
+        )
+        self._plan = plan
+        self._part = part
         self._namespace = namespace
 
     @functools.cached_property
     def captured(self) -> PassFunction:
-        """What fails during a capture may well work without one, so it costs no executor its place."""
-        return load_source(self._source, "part", {**self._namespace, "rescue": _raise})
+        """Takes first the function that begins each step.
+
+        What fails during a capture may well work without one, so it costs no executor its place.
+        """
+        assert self._plan.gpu
+        lines = [
+            line
+            for index, step in enumerate(self._part.steps)
+            for line in (f"{stream_variable(self._plan.gpu)} = begin_step({index})", *step.lines)
+        ]
+        source = self._plan.function("part", ["begin_step", *self._inputs], lines, [])
+        return load_source(source, "part", {**self._namespace, "rescue": _raise})
 
 
 def _raise(index: int, function: str, error: Exception, operands: list[Any]) -> NoReturn:
@@ -74,11 +89,10 @@ class Recordings:
         self._report = report
         self._note = note
         self._obstacle = part.obstacle and f"{part.steps[0].name} runs between graphs: {part.obstacle}"
-        offsets, self._workspace_bytes = lay_out_temporaries(
-            [] if part.obstacle else part.steps, plan.buffers, sizes
-        )
-        self._temporaries = {name: (*layout(name), offset) for name, offset in offsets.items()}
-        lasting = [name for name in functions.allocated if name in plan.buffers and name not in offsets]
+        self._spans = lay_out_temporaries([] if part.obstacle else part.steps, plan.buffers, sizes)
+        self._workspace_bytes = max((end for _, end in self._spans.values()), default=0)
+        self._temporaries = {name: (*layout(name), start) for name, (start, _) in self._spans.items()}
+        lasting = [name for name in functions.allocated if name in plan.buffers and name not in self._spans]
         self._results = {name: layout(name) for name in lasting if name in results}
         self._others = {name: layout(name) for name in lasting if name not in results}
         self._absent = dict.fromkeys(name for name in functions.allocated if name not in plan.buffers)
@@ -92,8 +106,8 @@ class Recordings:
         self, buffers: dict[str, Any], pool: Pool, results_pool: Pool, stream: int, may_replay: bool
     ) -> None:
         if self._results:
-            buffers.update(results_pool.call(_allocate, self._results))
-        workspace = pool.call(self._allocate_others, buffers)
+            buffers.update(results_pool.call_if_room(_allocate, self._results))
+        workspace = pool.call_if_room(self._allocate_others, buffers)
         graph = None
         if may_replay and not self._obstacle:
             tensors = map(buffers.__getitem__, self._keyed)
@@ -107,6 +121,10 @@ class Recordings:
             self._run_directly(buffers, workspace, pool)
         for name in self._part.released:
             del buffers[name]
+
+    @functools.cached_property
+    def _slots(self) -> list[Slot]:
+        return assign_lanes(self._part.steps, self._spans)
 
     def _allocate_others(self, buffers: dict[str, Any]) -> torch.Tensor:
         buffers.update(_allocate(self._others), **self._absent)
@@ -130,7 +148,7 @@ class Recordings:
 
         if self._obstacle:
             self._note(self._obstacle)
-        made = pool.call(run) if self._part.obstacle else run()
+        made = pool.call_if_room(run) if self._part.obstacle else run()
         buffers.update(zip(self._functions.returned, made))
         self._is_warm = True
 
@@ -147,10 +165,12 @@ class Recordings:
             if self._misses_in_a_row == _PATIENCE:
                 self._note("some of its tensors have new addresses at every call")
             return None
+
+        def launches(begin_step: Callable[[int], int]) -> None:
+            self._functions.captured([begin_step, *self._arguments(buffers, workspace)])
+
         try:
-            graph = Graph(
-                lambda: self._functions.captured(self._arguments(buffers, workspace)), self._device, key[0]
-            )
+            graph = Graph(launches, self._slots, self._device, key[0])
         except Exception as error:
             self._obstacle = f"a capture failed: {str(error).strip().partition(chr(10))[0][:200]}"
             return None

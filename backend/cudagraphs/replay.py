@@ -156,7 +156,7 @@ class Replayer:
         originals = {self._plan.inputs[position]: arguments[position] for position in self._staged}
         if originals:
             sources = list(originals.values())
-            copies = self._pool.call(_empty_like_each, sources)
+            copies = self._pool.call_if_room(_empty_like_each, sources)
             torch_internals.copy_each(copies, sources)
             buffers.update(zip(originals, copies))
         return originals
@@ -167,7 +167,7 @@ class Replayer:
 
 
 def _empty_like_each(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [torch_internals.empty_on_current_gpu(x.shape, x.stride(), x.dtype) for x in tensors]
+    return [torch.empty_like(x) for x in tensors]
 
 
 def _unsafe_now() -> str | None:

@@ -9,7 +9,7 @@ from fusionbackend.executors.interface import Executor, LibraryCall, Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import with_strides
@@ -18,9 +18,17 @@ from fusionbackend.lowering.strides import with_strides
 class TorchCall(LibraryCall):
     def emit(self, writer: FunctionWriter) -> None:
         (node,) = self.roots
-        if node.prim is P.matmul:
+        # Only cuBLAS gives float32 sums of narrower operands.
+        if node.prim is P.matmul and (node.output.device.type == "cuda" or not node.params):
             _emit_matmul(node, writer)
-            return
+        elif node.prim is P.write_rows:
+            _emit_rows(node, writer)
+        elif node.prim is P.uninitialised:
+            writer.allocate(node.output)
+        else:
+            self._emit_reference(node, writer)
+
+    def _emit_reference(self, node: Node, writer: FunctionWriter) -> None:
         arguments = [writer.operand(operand) for operand in node.inputs]
         arguments += [f"{key}={writer.literal(value)}" for key, value in node.params.items()]
         call = f"{writer.bind(node.prim.reference, node.prim.name)}({', '.join(arguments)})"
@@ -39,8 +47,27 @@ def _emit_matmul(node: Node, writer: FunctionWriter) -> None:
     a, b, *addend = node.inputs
     operands = [*(_addend(value, writer) for value in addend), writer.operand(a), writer.operand(b)]
     function = [["mm", "addmm"], ["bmm", "baddbmm"]][a.rank - 2][len(addend)]
-    out = writer.allocate(node.output)
+    operands += map(writer.literal, node.params.values())
+    in_place = addend and _may_update(node, addend[0], writer) and writer.take_over(node.output, addend[0])
+    out = writer.operand(node.output) if in_place else writer.allocate(node.output)
     writer.line(f"{writer.bind(getattr(torch, function), function)}({', '.join(operands)}, out={out})")
+
+
+def _may_update(node: Node, operand: Value, writer: FunctionWriter) -> bool:
+    """Whether an operand lies as the result will, in a buffer that no other operand lies in."""
+    placement = writer.placement
+    is_alone = [placement.buffer_of(each) for each in node.inputs].count(operand) == 1
+    return is_alone and placement.buffers.get(operand) == placement.buffers[node.output]
+
+
+def _emit_rows(node: Node, writer: FunctionWriter) -> None:
+    base, *factors = node.inputs
+    if not (_may_update(node, base, writer) and writer.take_over(node.output, base)):
+        writer.line(f"{writer.allocate(node.output)}.copy_({writer.operand(base)})")
+    count = writer.literal(factors[0].shape[0])
+    rows = f"{writer.operand(node.output)}.narrow(0, {node.params['start']}, {count})"
+    operands = ", ".join(map(writer.operand, factors))
+    writer.line(f"torch.mm({operands}, out={rows})" if len(factors) == 2 else f"{rows}.copy_({operands})")
 
 
 def _addend(value: Value, writer: FunctionWriter) -> str:
@@ -52,6 +79,21 @@ def _addend(value: Value, writer: FunctionWriter) -> str:
     return writer.operand(value)
 
 
+def _with_products_in_rows(program: Program) -> Program:
+    """A matmul whose transposed result is only copied into some rows writes them itself."""
+    if not any(node.prim is P.write_rows for node in program.nodes):
+        return program
+
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        turn = operands[1].made_by(P.permute) if node.prim is P.write_rows and len(operands) == 2 else None
+        product = turn.inputs[0].made_by(P.matmul) if turn else None
+        if product is None:
+            return None
+        return [P.write_rows(operands[0], *map(P.transpose, reversed(product.inputs)), **node.params)]
+
+    return rewrite(program, rule)
+
+
 class TorchExecutor(Executor):
     name = "torch"
     fuses = False
@@ -60,9 +102,8 @@ class TorchExecutor(Executor):
         return True
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
-        return pad_matmuls(
-            program, input_strides, {node for node in owned if node.output.device.type == "cuda"}
-        )
+        on_gpu = {node for node in owned if node.output.device.type == "cuda"}
+        return _with_products_in_rows(pad_matmuls(program, input_strides, on_gpu))
 
     def region(self, root: Node, placement: Placement) -> Region:
         return TorchCall(self, root, placement)

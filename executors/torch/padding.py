@@ -33,7 +33,7 @@ def pad_matmuls(program: Program, input_strides: Sequence[Shape | None], owned: 
             _padded(b, inner, columns),
             *(_padded(x, rows, columns) for x in addend),
         ]
-        result = P.narrow(P.matmul(*padded), 0, 0, a.shape[0])
+        result = P.narrow(P.matmul(*padded, **node.params), 0, 0, a.shape[0])
         return [P.narrow(result, 1, 0, b.shape[1])]
 
     return rewrite(program, rule)
@@ -42,7 +42,9 @@ def pad_matmuls(program: Program, input_strides: Sequence[Shape | None], owned: 
 def _might_gain(node: Node) -> bool:
     sizes = (*node.inputs[0].shape, node.output.shape[-1])
     is_large = min(map(hint, sizes)) >= _LEAST_REUSE
-    return len(sizes) == 3 and node.output.dtype in LOW_PRECISION and is_large and any(map(_shortfall, sizes))
+    return (
+        len(sizes) == 3 and node.inputs[0].dtype in LOW_PRECISION and is_large and any(map(_shortfall, sizes))
+    )
 
 
 def _shortfall(size: object) -> int:

@@ -19,6 +19,7 @@ from fusionbackend.lowering.arithmetic import (
     row_major_strides,
     within,
 )
+from fusionbackend.lowering.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.sizes import Expr, Shape, Size, index_symbol, product
 from fusionbackend.lowering.strides import extent, memory_order
@@ -34,7 +35,9 @@ class Domain(NamedTuple):
 
 @dataclass(frozen=True)
 class Store:
-    """`mode` is "store", "atomic_add", or "strip" for a sum over the rows that a program visits."""
+    """`mode` is "store", "atomic_add", "strip" for a sum over the rows that a program visits, or
+    "sole_add" where every other update of the element is zero.
+    """
 
     buffer: Value
     offset: Size
@@ -95,7 +98,8 @@ class Body:
             _, updates, *indices = root.inputs
             at = self._spread(updates, self.placement.natural[updates])
             target = self._indexed(root.output, indices, at, ())
-            mode = "atomic_add" if root.params["accumulate"] else "store"
+            addition = "sole_add" if updates.dtype in LOW_PRECISION else "atomic_add"
+            mode = addition if root.params["accumulate"] else "store"
             self._store(root.output, target, self.value_at(updates, at), mode)
         else:
             at = self._spread(root.output, self._strides(root.output))

@@ -10,7 +10,7 @@ import torch
 
 from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
 from fusionbackend.executors.placement import Placement
-from fusionbackend.executors.triton import compiler, rewrites
+from fusionbackend.executors.triton import autotune, compiler, rewrites
 from fusionbackend.executors.triton.formulas import formula
 from fusionbackend.executors.triton.kernel import Kernel, Root
 from fusionbackend.executors.triton.launcher import Launcher, launcher_for
@@ -52,7 +52,8 @@ class TritonExecutor(Executor):
         if not is_fusible(node, self._device_type):
             return False
         if node.prim is P.scatter:
-            summable = not node.params["accumulate"] or node.output.dtype.itemsize >= 4
+            dtype = node.output.dtype
+            summable = not node.params["accumulate"] or dtype.itemsize >= 4 or dtype.is_floating_point
             return summable and not torch.are_deterministic_algorithms_enabled()
         if node.prim.kind is Kind.POINTWISE and node.prim is not P.convert:
             return formula(node.prim.name, node.inputs[-1].dtype) is not None
@@ -76,7 +77,7 @@ class TritonExecutor(Executor):
             for kernel in kernels:
                 try:
                     kernel.generate(needed, processors)
-                    kernel.launcher = self.launcher(kernel.generated, kernel.roots[0].output.device)
+                    kernel.launcher = self.launcher(kernel.generated, kernel.device)
                 except Exception as error:
                     failures[kernel] = error
                     continue
@@ -91,6 +92,12 @@ class TritonExecutor(Executor):
             if isinstance(problem, Exception):
                 failures[kernel] = problem
         return failures
+
+    def tune(self, regions: Sequence[Region]) -> Mapping[Region, float]:
+        kernels = [
+            region for region in regions if isinstance(region, Kernel) and region.device.type == "cuda"
+        ]
+        return autotune.tune(kernels, self.launcher, self.cache) if kernels else {}
 
     def launcher(self, generated: KernelSource, device: torch.device) -> Launcher:
         return launcher_for(generated.code, generated.name, generated.likely_traits(), device, self.cache)

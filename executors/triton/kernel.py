@@ -46,6 +46,7 @@ class Kernel(Region):
         self.members = members
         self.roots = [member.node for member in members]
         self.placement = members[0].placement
+        self.device = self.roots[0].output.device
         self.fixed_domain = next((member.domain for member in members if member.domain), None)
         self.domain = self.fixed_domain or Domain(1, members[0].count)
         own = {value for root in self.roots for value in root.outputs}
@@ -103,7 +104,9 @@ class Kernel(Region):
         schedule = tuning.choose_schedule(body, strips, processors)
         if schedule.looped:
             body = self._body(body.domain, needed, looped=True)
-        self.generated = write_kernel(self.name, body, schedule)
+        self.variant = functools.partial(write_kernel, self.name, body)
+        self.schedules = [schedule, *tuning.neighbours(schedule)]
+        self.generated = self.variant(schedule)
         self._overwritable = [] if schedule.looped else body.overwritable()
 
     def _body(self, domain: Domain, needed: Collection[Value], looped: bool = False) -> Body:
@@ -124,7 +127,7 @@ class Kernel(Region):
         scalars = [writer.literal(size) for size in generated.sizes]
         scalars += [f"{writer.name(value)}.item()" for value in generated.host_scalars]
         arguments = [
-            writer.stream(self.roots[0].output.device),
+            writer.stream(self.device),
             writer.literal(generated.programs),
             f"({', '.join(map(writer.name, generated.buffers))},)",
         ]

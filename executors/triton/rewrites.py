@@ -22,7 +22,9 @@ def prepare(
         if node in owned and node.prim is P.scatter:
             # The kernel updates its base in place, so the base needs a buffer of its own.
             base, *rest = operands
-            return [P.scatter(P.copy(base, strides=row_major_strides(base.shape)), *rest, **node.params)]
+            if not (base.made_by(P.matmul) or base.made_by(P.write_rows)):
+                base = P.copy(base, strides=row_major_strides(base.shape))
+            return [P.scatter(base, *rest, **node.params)]
         if node in owned and node.prim.kind is Kind.REDUCTION:
             return _in_two_stages(node, operands[0], natural[node.inputs[0]], processors)
         return None

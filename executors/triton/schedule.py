@@ -1,7 +1,7 @@
 """Every tuning heuristic: how a domain is cut into tiles and programs. None affects results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusionbackend.executors.triton.body import Body, Domain
 from fusionbackend.executors.triton.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
@@ -137,3 +137,21 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     height = 1 if width > 512 else _clamp(_power_of_two(rows // (4 * processors)), 1, _TILE // width)
     warps = _clamp(height * width // (256 if looped or width <= 1024 else 512), 1, 8 if width <= 8192 else 16)
     return Schedule(domain, min(height, most_rows), width, warps, looped, strips)
+
+
+def neighbours(schedule: Schedule) -> list[Schedule]:
+    """What autotuning tries besides: other counts of warps, and tiles of half or twice the size."""
+    rows, columns = schedule.row_block, schedule.column_block
+    tiles = [(rows, columns)]
+    # A block that spans the row may be holding it for a reduction.
+    if schedule.looped or columns < hint(schedule.domain.columns):
+        tiles += [(rows, columns * 2), (rows, columns // 2)]
+    elif 2 * rows <= hint(schedule.domain.rows):
+        tiles += [(rows * 2, columns), (rows // 2, columns)]
+    candidates = (
+        replace(schedule, row_block=height, column_block=width, warps=warps)
+        for height, width in tiles
+        for warps in (schedule.warps // 2, schedule.warps, schedule.warps * 2)
+        if 1 <= warps <= 32 and 32 * warps <= height * width <= 32 * 64 * warps
+    )
+    return [each for each in candidates if each != schedule]

@@ -275,6 +275,11 @@ class _Printer:
                 self._line(
                     f'tl.atomic_add({address}, {value}{self._mask_argument(everything)}, sem="relaxed")'
                 )
+            elif store.mode == "sole_add":
+                update = self._fresh(f"{value}.to(tl.float32)")
+                live = self._fresh(" & ".join(filter(None, [f"({update} != 0)", self._mask(spans)])))
+                total = f"tl.load({address}, mask={live}).to(tl.float32) + {update}"
+                self._line(f"tl.store({address}, ({total}).to({_type(store.value.dtype)}), mask={live})")
             else:
                 self._line(f"tl.store({address}, {value}{mask})")
 

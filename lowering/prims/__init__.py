@@ -2,7 +2,7 @@
 
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
 from fusionbackend.lowering.prims.indexing import coordinates_along, gather, order, pick, scatter, take_along
-from fusionbackend.lowering.prims.linalg import convolution, convolution_backward, matmul
+from fusionbackend.lowering.prims.linalg import convolution, convolution_backward, matmul, write_rows
 from fusionbackend.lowering.prims.movement import cat, copy, flip, pad, splice, transfer
 from fusionbackend.lowering.prims.pointwise import (
     Pointwise,
@@ -90,6 +90,7 @@ from fusionbackend.lowering.prims.sources import (
     positions,
     seed,
     uniform,
+    uninitialised,
 )
 from fusionbackend.lowering.prims.views import (
     Strided,

@@ -54,12 +54,11 @@ def _sum_into_few_rows(updates: Value, index: Value, table: Value) -> Value:
     """A scatter-add into zeros like `table`, with a wide accumulator only for the rows that are named."""
     count, rows, row_shape = index.numel, table.shape[0], table.shape[1:]
     index, updates = P.reshape(index, shape=(count,)), P.reshape(updates, shape=(count, *row_shape))
-    # Each named row borrows the position of one of its updates. The others get a last row of zeros.
-    slots = scatter(P.full_like(index, count, (rows,)), P.positions(index, 0), index, accumulate=False)
-    sums = scatter(
-        P.full_like(updates, 0, (count + 1, *row_shape)), updates, gather(slots, index), accumulate=True
-    )
-    return P.convert(gather(sums, slots), table.dtype)
+    # Each named row is summed at the position of one of its updates, and the other positions get zeros.
+    slots = scatter(P.full_like(index, 0, (rows,)), P.positions(index, 0), index, accumulate=False)
+    sums = scatter(P.full_like(updates, 0), updates, gather(slots, index), accumulate=True)
+    narrow = P.convert(sums, table.dtype)
+    return scatter(P.full_like(narrow, 0, table.shape), narrow, index, accumulate=True)
 
 
 class Pick(Primitive):
@@ -105,7 +104,10 @@ def _is_shifted_row(x: Value, dim: int) -> bool:
 
 
 class Scatter(Primitive):
-    """`base` after `base[i, j, ...] = updates`, or `+=` with every repeat counted."""
+    """`base` after `base[i, j, ...] = updates`, or `+=` with every repeat counted.
+
+    A sum in low precision may have only one update for each element that is not zero.
+    """
 
     kind = Kind.SCATTER
 

@@ -1,5 +1,7 @@
 """Matrix products and convolutions, which libraries run."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ import torch
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import (
     Kind,
+    Node,
     Primal,
     Primitive,
     TensorType,
@@ -19,18 +22,30 @@ from fusionbackend.lowering.sizes import Shape
 
 
 class Matmul(Primitive):
-    """`a @ b` for matrices or batches of them, plus an addend of the result's shape if one is given."""
+    """`a @ b` for matrices or batches of them, plus an addend of the result's type if one is given.
+
+    Once gradients are derived, `dtype` may ask for the float32 sums of narrower operands.
+    """
 
     kind = Kind.LIBRARY
 
-    def infer(self, a: TensorType, b: TensorType, addend: TensorType | None = None) -> TensorType:
+    def infer(
+        self, a: TensorType, b: TensorType, addend: TensorType | None = None, dtype: torch.dtype | None = None
+    ) -> TensorType:
         require(len(a.shape) in (2, 3) and a.dtype == b.dtype, "the operands differ")
         require(same_shape((*a.shape[:-2], a.shape[-1]), b.shape[:-1]), "the shapes do not match")
-        result = a.with_shape((*a.shape[:-1], b.shape[-1]))
+        result = a.with_shape((*a.shape[:-1], b.shape[-1])).with_dtype(dtype or a.dtype)
         require(addend is None or same_type(addend, result), "the addend does not fit")
         return result
 
-    def reference(self, a: torch.Tensor, b: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
+    def reference(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        addend: torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        a, b = a.to(dtype or a.dtype), b.to(dtype or a.dtype)
         if addend is None:
             return a @ b
         return (torch.addmm if a.dim() == 2 else torch.baddbmm)(addend, a, b)
@@ -42,6 +57,22 @@ class Matmul(Primitive):
             matmul(P.transpose(a), g) if primal.needs[1] else None,
             *(g for _ in addend),
         ]
+
+
+class WriteRows(Primitive):
+    """`base` with rows from `start` on replaced by a matrix, or by the product of two."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, base: TensorType, *factors: TensorType, start: int) -> TensorType:
+        rows = matmul.infer(*factors) if len(factors) == 2 else factors[0]
+        return P.splice.infer(base, rows, 0, start, 1)
+
+    def reference(self, base: torch.Tensor, *factors: torch.Tensor, start: int) -> torch.Tensor:
+        return P.splice.reference(base, functools.reduce(torch.mm, factors), 0, start, 1)
+
+    def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
+        return (), ()
 
 
 class Convolution(Primitive):
@@ -84,5 +115,6 @@ class ConvolutionBackward(Primitive):
 
 
 matmul = Matmul("matmul")
+write_rows = WriteRows("write_rows")
 convolution = Convolution("convolution")
 convolution_backward = ConvolutionBackward("convolution_backward")

@@ -72,6 +72,22 @@ class Literal(Primitive):
         return data.tensor.clone()
 
 
+class Uninitialised(Primitive):
+    """A buffer whose every element will be overwritten."""
+
+    kind = Kind.LIBRARY
+    shareable = False
+
+    def __call__(self, builder: Builder, type: TensorType) -> Value:
+        return builder.apply(self, (), {"shape": type.shape, "dtype": type.dtype, "device": type.device})[0]
+
+    def infer(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorType:
+        return TensorType(shape, dtype, device)
+
+    def reference(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
 class Seed(Primitive):
     """A draw from torch's generator. A program shares one for each device."""
 
@@ -100,6 +116,7 @@ class Uniform(Primitive):
 constant = Constant("constant")
 iota = Iota("iota")
 literal = Literal("literal")
+uninitialised = Uninitialised("uninitialised")
 seed = Seed("seed")
 uniform = Uniform("uniform")
 

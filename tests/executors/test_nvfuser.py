@@ -76,4 +76,9 @@ def test_ops_after_interleaved_repeats(fuser, dim):
             x.repeat(2, 1, 3) + 1,
         )
 
-    fuser.check_accuracy(function, fuser.randn(2, 4, 6, dtype=torch.bfloat16))
+    fuser.check_accuracy(function, fuser.randn(2, 4, 6, dtype=torch.bfloat16, grad=False))
+    # nvFuser fails an assertion on the sums of this backward, which the next executor must then get right.
+    torch._dynamo.reset()
+    fuser.check_accuracy(
+        function, fuser.randn(2, 4, 6, dtype=torch.bfloat16), strict="nvfuser" not in fuser.executors
+    )
