@@ -146,4 +146,4 @@ class Form:
         foreign = [*self.facts.saved_inputs, *range(len(self._saved_strides), len(strides))]
         if self._replayer is None:
             return Backward(compiled.load_plainly(), compiled.facts)
-        return Backward(compiled.load(foreign, 0, self._replayer)[0], compiled.facts)
+        return Backward(compiled.load(foreign, len(compiled.plan.outputs), self._replayer)[0], compiled.facts)

@@ -10,7 +10,7 @@ import torch
 from fusionbackend.executors.cost import picoseconds
 from fusionbackend.executors.interface import Region
 from fusionbackend.executors.placement import Placement
-from fusionbackend.executors.plan import RUNTIME_NAMES, Buffer, Plan, Step, stream_variable
+from fusionbackend.executors.plan import RUNTIME_NAMES, Buffer, Plan, Step
 from fusionbackend.lowering.ir import Kind, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.printer import format_origin
@@ -127,7 +127,6 @@ class FunctionWriter:
                 return False
             self._reshaped.add(result)
         self._taken.add(source)
-        self._steps[-1].overwritten.append(name)
         self._names[result] = name
         return True
 
@@ -142,9 +141,7 @@ class FunctionWriter:
         return ", ".join(names)
 
     def stream(self, device: torch.device) -> str:
-        if device.type != "cuda":
-            return "None"
-        return self._preamble.setdefault(f"current_stream({device.index})", stream_variable(device))
+        return self.once(f"current_stream({device.index})", "stream") if device.type == "cuda" else "None"
 
     def attempt(
         self,

@@ -35,10 +35,6 @@ def load_source(source: str, name: str, namespace: dict[str, Any]) -> Any:
     return namespace[name]
 
 
-def stream_variable(device: torch.device) -> str:
-    return f"stream_of_gpu{device.index}"
-
-
 class Buffer(NamedTuple):
     shape: Shape
     strides: Shape
@@ -56,8 +52,6 @@ class Step:
     lines: list[str] = field(default_factory=list)
     # The statement that allocates each buffer which the lines then fill.
     allocations: dict[str, str] = field(default_factory=dict)
-    # The reads whose memory it puts a result in.
-    overwritten: list[str] = field(default_factory=list)
     # The buffers that a library allocates itself.
     returned: list[str] = field(default_factory=list)
     # The buffers that no later step reads, and that the pass does not return.

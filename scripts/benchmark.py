@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ COLUMNS = {
     **{kind: kind for kind in worker.KERNEL_KINDS},
     "launches": "launches",
     "peak_gib": "peak GiB",
+    "reserved_gib": "reserved",
     "first_step_s": "first s",
     "error_ratio": "error",
 }
@@ -31,12 +33,13 @@ COLUMNS = {
 class Contender:
     """A worker process and its results. After a failure it ignores further requests."""
 
-    def __init__(self, workload: str, backend: str, tiny: bool) -> None:
+    def __init__(self, workload: str, backend: str, tiny: bool, caches: str) -> None:
         self.row: dict[str, Any] = {"workload": workload, "backend": backend}
         self.times: list[float] = []
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=worker.serve, args=(theirs, workload, backend, tiny))
+        cache = str(Path(caches, workload, backend))
+        self._process = context.Process(target=worker.serve, args=(theirs, workload, backend, tiny, cache))
         self._process.start()
         theirs.close()
 
@@ -92,13 +95,15 @@ def format_row(row: dict[str, Any]) -> str:
     return start + "".join(f"{cell:>10}" for cell in cells) + "  INACCURATE" * is_inaccurate(row)
 
 
-def measure(workloads: list[str], arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def measure(workloads: list[str], arguments: argparse.Namespace, caches: str) -> list[dict[str, Any]]:
     groups: list[list[Contender]] = []
     for workload in workloads:
         skipped = {
             name: backends.why_not(name, (WORKLOADS | VARIANTS)[workload]) for name in arguments.backends
         }
-        groups.append([Contender(workload, name, arguments.tiny) for name, why in skipped.items() if not why])
+        groups.append(
+            [Contender(workload, name, arguments.tiny, caches) for name, why in skipped.items() if not why]
+        )
     everyone = [contender for group in groups for contender in group]
     try:
         # Eager has nothing to compile, so it does not compete for memory meanwhile.
@@ -134,6 +139,26 @@ def _time_group(group: list[Contender], arguments: argparse.Namespace) -> None:
         contender.dismiss()
 
 
+def measure_warm_start(rows: list[dict[str, Any]], arguments: argparse.Namespace, caches: str) -> None:
+    """Time the first step again in new processes: ours with its cache filled, and Dynamo's alone."""
+    keys = {"fusionbackend": "warm_first_step_s", "dynamo": "dynamo_first_step_s"}
+    ours = [row for row in rows if row["backend"] == "fusionbackend" and "failure" not in row]
+    pairs = [(row, Contender(row["workload"], name, arguments.tiny, caches)) for row in ours for name in keys]
+    for _, contender in pairs:
+        contender.send("first_step")
+    for row, contender in pairs:
+        contender.receive(arguments.deadline)
+        row[keys[contender.row["backend"]]] = contender.row.get("first_step_s", float("nan"))
+        contender.dismiss()
+    for _, contender in pairs:
+        contender.close()
+    for row in ours:
+        warm, alone = (row[key] for key in keys.values())
+        print(
+            f"{row['workload']:<21}first step with a warm cache {warm:.1f} s, with Dynamo alone {alone:.1f} s"
+        )
+
+
 def _backend(name: str) -> str:
     if name not in backends.NAMES and not name.startswith("fusionbackend:"):
         raise argparse.ArgumentTypeError(f"choose from {', '.join(backends.NAMES)}")
@@ -144,6 +169,11 @@ def _positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def _save(rows: list[dict[str, Any]], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(rows, indent=2))
 
 
 def main() -> int:
@@ -165,6 +195,7 @@ def main() -> int:
     parser.add_argument(
         "--tiny", action="store_true", help="shrink the work, to try the script without a GPU"
     )
+    parser.add_argument("--warm", action="store_true", help="also time the first step with a warm cache")
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
     arguments = parser.parse_args()
     if not worker.ON_GPU and not arguments.tiny:
@@ -178,10 +209,13 @@ def main() -> int:
         f"{'workload':<21}{'backend':<22}" + "".join(f"{title:>10}" for title in COLUMNS.values()), flush=True
     )
     rows: list[dict[str, Any]] = []
-    for start in range(0, len(arguments.workloads), arguments.together):
-        rows += measure(arguments.workloads[start : start + arguments.together], arguments)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(rows, indent=2))
+    with tempfile.TemporaryDirectory() as caches:
+        for start in range(0, len(arguments.workloads), arguments.together):
+            rows += measure(arguments.workloads[start : start + arguments.together], arguments, caches)
+            _save(rows, arguments.json)
+        if arguments.warm:
+            measure_warm_start(rows, arguments, caches)
+            _save(rows, arguments.json)
     ours = [row for row in rows if row["backend"].startswith("fusionbackend")]
     return any("failure" in row or is_inaccurate(row) for row in ours)
 

@@ -10,15 +10,12 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
-from fusionbackend.cudagraphs.lanes import LANES, Slot
+from fusionbackend.cudagraphs.memsets import replace_memsets
 from fusionbackend.cudagraphs.pools import Pool
-
-# Calls its argument with each step's number before it launches the step on the stream that it gets back.
-Launches = Callable[[Callable[[int], int]], object]
 
 _NON_BLOCKING = 1
 # Lets cuBLAS and the allocator call the driver meanwhile, on this thread and on others.
@@ -43,58 +40,35 @@ def _check(status: int) -> None:
 
 
 @functools.cache
-def _place_of_capture(device: int, stream: int) -> tuple[list[torch.cuda.Stream], Pool]:
-    """Private streams, and memory for libraries' workspaces, for the graphs that will run on `stream`.
+def _place_of_capture(device: int, stream: int) -> tuple[torch.cuda.Stream, Pool]:
+    """A private stream, and memory for libraries' workspaces, for the graphs that will run on `stream`.
 
     Those graphs run one after another and leave nothing in that memory, so they can all share it.
     """
-    handles = [ctypes.c_void_p() for _ in range(LANES)]
-    for handle in handles:
-        _check(runtime().cudaStreamCreateWithFlags(ctypes.byref(handle), _NON_BLOCKING))
-    return [torch.cuda.ExternalStream(handle.value, device) for handle in handles], Pool(device, lend=False)
-
-
-def _launch_in_lanes(launches: Launches, slots: Sequence[Slot], streams: Sequence[torch.cuda.Stream]) -> None:
-    finished: list[torch.cuda.Event] = []
-
-    def begin_step(index: int) -> int:
-        if index:
-            finished.append(streams[slots[index - 1].lane].record_event())
-        stream = streams[slots[index].lane]
-        for earlier in slots[index].after:
-            stream.wait_event(finished[earlier])
-        torch.cuda.set_stream(stream)
-        return stream.cuda_stream
-
-    forks = [streams[lane] for lane in {slot.lane for slot in slots} - {0}]
-    for fork in forks:
-        fork.wait_stream(streams[0])
-    launches(begin_step)
-    for fork in forks:
-        streams[0].wait_stream(fork)
+    handle = ctypes.c_void_p()
+    _check(runtime().cudaStreamCreateWithFlags(ctypes.byref(handle), _NON_BLOCKING))
+    return torch.cuda.ExternalStream(handle.value, device), Pool(device, lend=False)
 
 
 class Graph:
-    def __init__(self, launches: Launches, slots: Sequence[Slot], device: int, stream: int) -> None:
+    def __init__(self, launches: Callable[[], object], device: int, stream: int) -> None:
         """Record the kernels that `launches` starts. None of them runs."""
         library, graph, ready = runtime(), ctypes.c_void_p(), ctypes.c_void_p()
 
-        def record(streams: Sequence[torch.cuda.Stream]) -> None:
-            handle = ctypes.c_void_p(streams[0].cuda_stream)
-            with torch.cuda.stream(streams[0]):
+        def record(side: torch.cuda.Stream) -> None:
+            handle = ctypes.c_void_p(side.cuda_stream)
+            with torch.cuda.stream(side):
                 _check(library.cudaStreamBeginCapture(handle, _RELAXED))
                 try:
-                    _launch_in_lanes(launches, slots, streams)
-                except BaseException:
-                    library.cudaStreamEndCapture(handle, ctypes.byref(graph))
-                    library.cudaGetLastError()
-                    raise
-                _check(library.cudaStreamEndCapture(handle, ctypes.byref(graph)))
+                    launches()
+                finally:
+                    _check(library.cudaStreamEndCapture(handle, ctypes.byref(graph)))
 
         try:
             with _lock:
-                streams, scratch = _place_of_capture(device, stream)
-                scratch.call(record, streams)
+                side, scratch = _place_of_capture(device, stream)
+                scratch.call(record, side)
+            replace_memsets(graph, device)
             _check(library.cudaGraphInstantiateWithFlags(ctypes.byref(ready), graph, ctypes.c_uint64(0)))
         finally:
             if graph:

@@ -13,8 +13,6 @@ from fusionbackend.lowering.strides import extent
 _MOST_STEPS = 128
 # A part's inputs are freed only when it ends, so this much is held longer than without graphs.
 _MOST_FREED_BYTES = 128 << 20
-# Memory rests for this many steps before it is used again, or else its users could not run side by side.
-_SLACK = 3
 # As torch's allocator aligns.
 _ALIGNMENT = 512
 
@@ -68,9 +66,7 @@ def lay_out_temporaries(
 ) -> dict[str, tuple[int, int]]:
     """The bytes of a workspace that each buffer gets, if these steps both allocate and release it."""
     first = {name: index for index, step in enumerate(steps) for name in step.allocations if name in buffers}
-    last = {
-        name: index + _SLACK for index, step in enumerate(steps) for name in step.released if name in first
-    }
+    last = {name: index for index, step in enumerate(steps) for name in step.released if name in first}
     lengths = {name: evaluate(_size_in_bytes(buffers[name]), sizes) for name in last}
     placed: list[tuple[int, int, str]] = []
     for name in sorted(last, key=lambda name: -lengths[name]):

@@ -10,10 +10,9 @@ from typing import Any, NoReturn
 import torch
 
 from fusionbackend.cudagraphs.capture import Graph
-from fusionbackend.cudagraphs.lanes import Slot, assign_lanes
 from fusionbackend.cudagraphs.parts import Part, lay_out_temporaries
 from fusionbackend.cudagraphs.pools import Pool
-from fusionbackend.executors.plan import PassFunction, Plan, load_source, stream_variable
+from fusionbackend.executors.plan import PassFunction, Plan, load_source
 from fusionbackend.lowering.sizes import evaluate
 from fusionbackend.lowering.torch_internals import empty_on_current_gpu, untracked_view
 from fusionbackend.report import PassReport
@@ -38,28 +37,14 @@ class PartFunctions:
             self.allocated, lines = [], [*part.steps[0].allocations.values(), *lines]
         # A rescued step puts its results in new tensors, even where it was to overwrite a buffer.
         self.returned = [*part.lasting, *(name for name in part.reads if name not in part.released)]
-        self._inputs = [*part.reads, *self.allocated]
-        self.direct: PassFunction = load_source(
-            plan.function("part", self._inputs, lines, self.returned), "part", namespace
-        )
-        self._plan = plan
-        self._part = part
+        self._source = plan.function("part", [*part.reads, *self.allocated], lines, self.returned)
+        self.direct: PassFunction = load_source(self._source, "part", namespace)
         self._namespace = namespace
 
     @functools.cached_property
     def captured(self) -> PassFunction:
-        """Takes first the function that begins each step.
-
-        What fails during a capture may well work without one, so it costs no executor its place.
-        """
-        assert self._plan.gpu
-        lines = [
-            line
-            for index, step in enumerate(self._part.steps)
-            for line in (f"{stream_variable(self._plan.gpu)} = begin_step({index})", *step.lines)
-        ]
-        source = self._plan.function("part", ["begin_step", *self._inputs], lines, [])
-        return load_source(source, "part", {**self._namespace, "rescue": _raise})
+        """What fails during a capture may well work without one, so it costs no executor its place."""
+        return load_source(self._source, "part", {**self._namespace, "rescue": _raise})
 
 
 def _raise(index: int, function: str, error: Exception, operands: list[Any]) -> NoReturn:
@@ -89,10 +74,10 @@ class Recordings:
         self._report = report
         self._note = note
         self._obstacle = part.obstacle and f"{part.steps[0].name} runs between graphs: {part.obstacle}"
-        self._spans = lay_out_temporaries([] if part.obstacle else part.steps, plan.buffers, sizes)
-        self._workspace_bytes = max((end for _, end in self._spans.values()), default=0)
-        self._temporaries = {name: (*layout(name), start) for name, (start, _) in self._spans.items()}
-        lasting = [name for name in functions.allocated if name in plan.buffers and name not in self._spans]
+        spans = lay_out_temporaries([] if part.obstacle else part.steps, plan.buffers, sizes)
+        self._workspace_bytes = max((end for _, end in spans.values()), default=0)
+        self._temporaries = {name: (*layout(name), start) for name, (start, _) in spans.items()}
+        lasting = [name for name in functions.allocated if name in plan.buffers and name not in spans]
         self._results = {name: layout(name) for name in lasting if name in results}
         self._others = {name: layout(name) for name in lasting if name not in results}
         self._absent = dict.fromkeys(name for name in functions.allocated if name not in plan.buffers)
@@ -121,10 +106,6 @@ class Recordings:
             self._run_directly(buffers, workspace, pool)
         for name in self._part.released:
             del buffers[name]
-
-    @functools.cached_property
-    def _slots(self) -> list[Slot]:
-        return assign_lanes(self._part.steps, self._spans)
 
     def _allocate_others(self, buffers: dict[str, Any]) -> torch.Tensor:
         buffers.update(_allocate(self._others), **self._absent)
@@ -166,11 +147,9 @@ class Recordings:
                 self._note("some of its tensors have new addresses at every call")
             return None
 
-        def launches(begin_step: Callable[[int], int]) -> None:
-            self._functions.captured([begin_step, *self._arguments(buffers, workspace)])
-
         try:
-            graph = Graph(launches, self._slots, self._device, key[0])
+            launches = functools.partial(self._functions.captured, self._arguments(buffers, workspace))
+            graph = Graph(launches, self._device, key[0])
         except Exception as error:
             self._obstacle = f"a capture failed: {str(error).strip().partition(chr(10))[0][:200]}"
             return None

@@ -47,6 +47,9 @@ class Replayer:
         self._plan = plan
         self._device = plan.gpu.index
         self._launches = sum(not step.obstacle for step in plan.steps)
+        self._gpu_time = functools.lru_cache(
+            lambda sizes: evaluate(plan.picoseconds, dict(zip(plan.symbols, sizes)))
+        )
         self._rescue = rescue
         self._always = always
         self._report = report
@@ -76,23 +79,23 @@ class Replayer:
     def _why_not_worth_it(self, sizes: Sizes) -> str | None:
         if self._leader:
             return None if sizes in self._leader._recordings else "its forward ran without"
-        if not self._always:
-            if self._launches < _FEWEST_LAUNCHES:
-                return "it has too few launches to gain"
-            on_gpu = evaluate(self._plan.picoseconds, dict(zip(self._plan.symbols, sizes)))
-            if on_gpu > self._launches * _HOST_PICOSECONDS:
-                return "the host keeps ahead of the GPU"
-        if len(self._recordings) == _MOST_SIZES:
-            return f"{_MOST_SIZES} other sets of sizes have graphs already"
+        if not self._always and self._launches < _FEWEST_LAUNCHES:
+            return "it has too few launches to gain"
         if sizes and self._recent.count(sizes) < 2:
             self._recent.append(sizes)
             return "its sizes have not recurred"
+        if not self._always and self._gpu_time(sizes) > self._launches * _HOST_PICOSECONDS:
+            return "the host keeps ahead of the GPU"
+        if len(self._recordings) == _MOST_SIZES:
+            return f"{_MOST_SIZES} other sets of sizes have graphs already"
         return None
 
     def _start(self, sizes: Sizes) -> str | None:
         try:
             capture.runtime()
-            self._pool, self._results_pool = (pools.shared(self._device, use) for use in ("pass", "results"))
+            # Results and gradients outlive a step, so each kind would move the others' addresses.
+            self._pool = pools.shared(self._device, "activations")
+            self._results_pool = pools.shared(self._device, "gradients" if self._leader else "results")
         except (OSError, RuntimeError) as error:
             return self._break(f"they are not available: {error}")
         named = dict(zip(self._plan.symbols, sizes))
@@ -144,7 +147,7 @@ class Replayer:
         buffers.update(originals)
         outputs = finish([*map(buffers.__getitem__, names), *sizes])
         # Users collect losses, and each one that stayed in the pool would move the next step's results.
-        for position, result in enumerate(outputs[: self._result_count]):
+        for position, result in enumerate([] if self._leader else outputs[: self._result_count]):
             if result.numel() == 1:
                 outputs[position] = result.clone()
         return outputs

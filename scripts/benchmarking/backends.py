@@ -22,9 +22,13 @@ def why_not(backend: str, workload: Model | Kernel) -> str | None:
     return None
 
 
-def accelerate(backend: str, function: Any) -> Callable[..., Any]:
+def accelerate(backend: str, function: Any, loss_only: bool = False) -> Callable[..., Any]:
     """`fusionbackend:a+b` names the executors. `function` itself stays eager."""
     name, _, executors = backend.partition(":")
+    if loss_only and name not in ("eager", "liger"):
+        return accelerate(backend, lambda **arguments: function(**arguments, use_cache=False).loss)
+    if name == "dynamo":
+        return torch.compile(function, backend="eager")
     if name == "fusionbackend":
         options: dict[str, Any] = {"strict": True} | (
             {"executors": executors.split("+")} if executors else {}

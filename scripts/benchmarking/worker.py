@@ -1,11 +1,11 @@
-"""One backend on one workload, in a process of its own with empty caches."""
+"""One backend on one workload, in a process of its own."""
 
 import copy
 import gc
 import os
+import random
 import re
 import statistics
-import tempfile
 import time
 import traceback
 from collections import Counter
@@ -17,7 +17,9 @@ import torch
 from torch import Tensor
 
 from benchmarking import backends
-from benchmarking.workloads import DEVICE, VARIANTS, WORKLOADS
+from benchmarking.workloads import DEVICE, VARIANTS, WORKLOADS, Model
+
+Arguments = dict[str, Tensor]
 
 ON_GPU = DEVICE == "cuda"
 # The first pattern that matches a kernel's name gives its kind.
@@ -34,6 +36,11 @@ _PAUSE_SECONDS = 0.15
 def _synchronize() -> None:
     if ON_GPU:
         torch.cuda.synchronize()
+
+
+def _mark_length_dynamic(arguments: Arguments) -> Arguments:
+    torch._dynamo.maybe_mark_dynamic(arguments["input_ids"], 1)
+    return arguments
 
 
 def error_ratio(got: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> float:
@@ -64,11 +71,15 @@ class Trial:
         if not is_model:
             with torch.no_grad():
                 self._cotangents = [torch.randn_like(output) for output in self._forward(self._eager)]
-        self._function = backends.accelerate(backend, self._eager)
+        model = self._workload if isinstance(self._workload, Model) else None
+        self._function = backends.accelerate(backend, self._eager, bool(model and model.loss_only))
+        self._lengths = random.Random(0) if model and model.dynamic else None
+        if self._lengths:
+            _mark_length_dynamic(self._arguments)
 
-    def _forward(self, function: Callable[..., Any]) -> list[Tensor]:
+    def _forward(self, function: Callable[..., Any], arguments: Arguments | None = None) -> list[Tensor]:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=self._workload.mixed):
-            result = function(**self._arguments)
+            result = function(**(arguments or self._arguments))
         return (
             [result.loss]
             if hasattr(result, "loss")
@@ -77,12 +88,12 @@ class Trial:
             else list(result)
         )
 
-    def _step(self, function: Callable[..., Any]) -> list[Tensor]:
+    def _step(self, function: Callable[..., Any], arguments: Arguments | None = None) -> list[Tensor]:
         for leaf in self._leaves:
             leaf.grad = None
         if self._backend.endswith("cudagraphs"):
             torch.compiler.cudagraph_mark_step_begin()
-        outputs = self._forward(function)
+        outputs = self._forward(function, arguments)
         if self._leaves:
             torch.autograd.backward(outputs, self._cotangents)
         return outputs
@@ -138,14 +149,24 @@ class Trial:
             runs = [[torch.cat([tensor.flatten() for tensor in run])] for run in runs]
         return error_ratio(*runs)
 
+    def _batches(self, steps: int) -> list[Arguments]:
+        """With dynamic shapes, a new length for each step, spread evenly over the range."""
+        if self._lengths is None:
+            return [self._arguments] * steps
+        ids = self._arguments["input_ids"]
+        shares = [(1 + 7 * (step + self._lengths.random()) / steps) / 8 for step in range(steps)]
+        cuts = (ids[:, : int(share * ids.shape[1])].contiguous() for share in shares)
+        return [_mark_length_dynamic({"input_ids": cut, "labels": cut}) for cut in cuts]
+
     def time(self, steps: int) -> float:
-        """Milliseconds for each step, after two that refill the allocator's cache."""
-        for _ in range(2):
-            self._step(self._function)
+        """Milliseconds for each step, after some that refill the allocator's cache."""
+        for arguments in self._batches(steps if self._lengths else 3):
+            self._step(self._function, arguments)
+        batches = self._batches(steps)
         _synchronize()
         started = time.perf_counter()
-        for _ in range(steps):
-            self._step(self._function)
+        for arguments in batches:
+            self._step(self._function, arguments)
         _synchronize()
         return (time.perf_counter() - started) * 1e3 / steps
 
@@ -179,6 +200,7 @@ class Trial:
             "gpu_ms_by_kernel": dict(by_name.most_common(40)),
             "launches": count,
             "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+            "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
         }
 
     def rest(self) -> None:
@@ -190,20 +212,19 @@ class Trial:
             torch.cuda.empty_cache()
 
 
-def serve(connection: Connection, workload: str, backend: str, tiny: bool) -> None:
+def serve(connection: Connection, workload: str, backend: str, tiny: bool, cache: str) -> None:
     """Answer each `(method, *arguments)` with `(True, result)` or `(False, error)`."""
-    with tempfile.TemporaryDirectory() as cache:
-        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSIONBACKEND_CACHE_DIR"):
-            os.environ[variable] = os.path.join(cache, variable)
-        try:
-            trial = Trial(workload, backend, tiny)
-            while True:
-                method, *arguments = connection.recv()
-                result = getattr(trial, method)(*arguments)
-                trial.rest()
-                connection.send((True, result))
-        except EOFError:
-            return
-        except Exception as error:
-            traceback.print_exc()
-            connection.send((False, f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"))
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSIONBACKEND_CACHE_DIR"):
+        os.environ[variable] = os.path.join(cache, variable)
+    try:
+        trial = Trial(workload, backend, tiny)
+        while True:
+            method, *arguments = connection.recv()
+            result = getattr(trial, method)(*arguments)
+            trial.rest()
+            connection.send((True, result))
+    except EOFError:
+        return
+    except Exception as error:
+        traceback.print_exc()
+        connection.send((False, f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"))

@@ -26,6 +26,11 @@ class Model:
     # Float32 weights under bfloat16 autocast, with dropout, as opposed to plain bfloat16.
     mixed: bool = False
     mask: str | None = None
+    # The compiled function returns the loss and no logits.
+    loss_only: bool = False
+    checkpointing: bool = False
+    # Timed steps have lengths from an eighth of `length` up to all of it.
+    dynamic: bool = False
 
     def build(self, tiny: bool) -> Problem:
         import transformers
@@ -37,6 +42,9 @@ class Model:
         dtype = torch.float32 if self.mixed else torch.bfloat16
         with torch.device(DEVICE):
             model = getattr(transformers, self.head).from_config(config, dtype=dtype).train()
+            if self.checkpointing:
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+                model.config.use_cache = False
             ids = torch.randint(config.vocab_size, (batch, length))
             if self.mask is None:
                 return model, {"input_ids": ids, "labels": ids}
@@ -151,4 +159,15 @@ WORKLOADS: dict[str, Model | Kernel] = {
     "k-xent": Kernel(cross_entropy, {"logits": (4096, 152064), "labels": (4096,)}, {"labels": torch.int64}),
 }
 # Run only when asked for by name.
-VARIANTS: dict[str, Model | Kernel] = {"qwen2.5-7b-4l-masked": Model("qwen2", _QWEN_7B, 1, 4096, mask="ones")}
+VARIANTS: dict[str, Model | Kernel] = {
+    "qwen2.5-7b-4l-masked": Model("qwen2", _QWEN_7B, 1, 4096, mask="ones"),
+    "qwen2.5-7b-4l-loss": Model("qwen2", _QWEN_7B, 1, 4096, loss_only=True),
+    "qwen2.5-7b-4l-ckpt": Model("qwen2", _QWEN_7B, 1, 4096, checkpointing=True),
+    "llama-4l-dynamic": Model(
+        "llama", _decoder(2048, 8192, 4, 32, 8, 128256, tied=True), 4, 2048, dynamic=True
+    ),
+    **{
+        f"qwen2-{layers}l": Model("qwen2", _decoder(512, 1408, layers, 8, 2, 32000, tied=True), 1, 512)
+        for layers in (8, 80)
+    },
+}

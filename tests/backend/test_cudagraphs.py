@@ -1,6 +1,7 @@
 """CUDA graphs give eager's results whatever the loop does, and the usual loops replay them."""
 
 import copy
+import ctypes
 import gc
 import threading
 
@@ -11,6 +12,8 @@ from harness import Target, only_graph
 
 import fusionbackend
 from fusionbackend.cudagraphs import recordings
+from fusionbackend.cudagraphs.capture import Graph
+from fusionbackend.executors import cuda_driver
 
 pytestmark = pytest.mark.gpu
 GPU = Target("cuda", "cudnn,triton")
@@ -290,14 +293,8 @@ def test_threads_on_streams_of_their_own():
 
 
 def test_a_capture_that_fails_costs_only_the_graph(monkeypatch):
-    arguments = recordings.Recordings._arguments
-
-    def forbidden(self, *rest):
-        if torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream().synchronize()
-        return arguments(self, *rest)
-
-    monkeypatch.setattr(recordings.Recordings, "_arguments", forbidden)
+    forbidden = lambda arguments: torch.cuda.current_stream().synchronize()  # noqa: E731
+    monkeypatch.setattr(recordings.PartFunctions, "captured", staticmethod(forbidden))
     twins = Twins()
     for _ in range(4):
         twins.step()
@@ -327,3 +324,20 @@ def test_auto_leaves_large_work_alone_and_off_all():
             compiled(torch.randn(1 << 20, 64, device="cuda"))
     assert set(counts()) == {(0, 0)}
     assert passes()[-1].without_graph == ["the host keeps ahead of the GPU"]
+
+
+def test_memsets_become_kernels_that_clear_the_same_bytes():
+    x, driver = torch.zeros(2000, dtype=torch.uint8, device="cuda").add_(1), cuda_driver.library()
+
+    def launches():
+        x.add_(1)
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        driver.cuMemsetD32Async(ctypes.c_uint64(x[4:].data_ptr()), 0, ctypes.c_size_t(300), stream)
+        x.add_(1)
+
+    graph = Graph(launches, 0, torch.cuda.current_stream().cuda_stream)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        graph.launch()
+        torch.cuda.synchronize()
+    assert x.tolist() == [3] * 4 + [1] * 1200 + [3] * 796
+    assert "clear_bytes" in {event.name for event in profiler.events()}
