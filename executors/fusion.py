@@ -7,10 +7,16 @@ from fusionbackend.lowering.ir import Value
 
 # How far back a region looks for a partner. It keeps the work linear, and buffers short-lived.
 _WINDOW = 24
+# A merge that delays a region may hold this many bytes longer for each byte of traffic that it saves.
+_HOLDING_LIMIT = 16
 
 
 def _writes(region: Region) -> set[Value]:
     return {value for root in region.roots for value in root.outputs}
+
+
+def _held(region: Region, read_later: set[Value]) -> int:
+    return sum(value.likely_bytes for value in region.reads if value.node and value not in read_later)
 
 
 def fuse(regions: Iterable[Region]) -> tuple[list[Region], list[str]]:
@@ -42,6 +48,12 @@ def _merge_best(steps: list[Region], position: int, refusals: list[str]) -> int 
         feeds, feeds_indirectly = not writes.isdisjoint(reads), not writes.isdisjoint(read_by_ancestors)
         if earlier.executor is later.executor and (feeds or not reads.isdisjoint(earlier.reads)):
             outcome = "another step lies between them" if feeds_indirectly else earlier.merged(later)
+            if (
+                ancestors
+                and not isinstance(outcome, str)
+                and outcome[1] * _HOLDING_LIMIT < _held(earlier, reads)
+            ):
+                outcome = "the producer's operands would have to be kept for longer"
             if isinstance(outcome, str):
                 reasons += [f"{earlier.name} -> {later.name}: {outcome}"] * feeds
             elif best is None or outcome[1] > best[0]:

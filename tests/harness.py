@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 from dataclasses import dataclass
 
 import pytest
@@ -113,3 +114,17 @@ def kernel_counts():
     return [
         compiled.launches("triton") for subgraph in only_graph().subgraphs for compiled in subgraph.passes
     ]
+
+
+def peak_bytes(work, device):
+    """The most memory that `work` holds at once, beyond what was held before."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda event: event.start_ns())))

@@ -85,6 +85,21 @@ def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
     assert [compiled.name for compiled in only_graph().subgraphs[0].passes] == ["forward", "backward"]
 
 
+def test_kernels_and_saved_bytes_of_a_decoder_layer(triton):
+    def measure(layers):
+        torch._dynamo.reset()
+        config = DECODER | {"num_hidden_layers": layers, "hidden_size": 128, "use_cache": False}
+        model = build(triton, "qwen2", config, torch.bfloat16)
+        results(triton.compile(model), model, **batch(triton, 1, 64))
+        subgraph = fusionbackend.reports()[-1].subgraphs[0]
+        passes = [each for each in subgraph.passes if each.name != "mask_check"]
+        matmuls = [sum(r.count for r in each.regions if r.name == "matmul") for each in passes]
+        return torch.tensor([*(each.launches("triton") for each in passes), *matmuls, subgraph.saved_bytes])
+
+    # Triton's kernels forward and backward, then the matmuls, then the bytes.
+    assert (measure(2) - measure(1)).tolist() == [9, 8, 4, 8, 260_624]
+
+
 def test_200_adamw_steps_follow_eagers_loss_curve(native):
     model = demo.small_qwen2(native.device, hidden=64, layers=2)
     twin, batches = copy.deepcopy(model), demo.text_batches(200, 8, 64, native.device)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Target, needs, only_graph
+from harness import Target, needs, only_graph, peak_bytes
 
 import fusionbackend
 from fusionbackend.executors.nvfuser.region import Fusion
@@ -22,15 +22,7 @@ def test_buffers_are_freed_at_their_last_use(cpu):
     x = cpu.randn(100_000, grad=False)
     compiled = cpu.compile(chain)
     compiled(x)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profiler:
-        compiled(x)
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = torch.tensor(
-        [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    ).cumsum(0)
-    assert x.nbytes <= held.max() < 3 * x.nbytes
+    assert x.nbytes <= peak_bytes(lambda: compiled(x), "cpu") < 3 * x.nbytes
 
 
 @pytest.fixture
@@ -172,3 +164,19 @@ def test_a_pass_from_the_cache_is_rescued_too(fuser, monkeypatch):
     with pytest.warns(UserWarning, match="failed on fused.*injected"):
         fuser.check(two_regions, *arguments, strict=False)
     assert all(each.cached and each.failures for each in only_graph().subgraphs[0].passes)
+
+
+def test_a_result_takes_the_memory_of_an_operand_that_is_dead(triton):
+    function = lambda x, w: ((x @ w).tanh() * 2) @ w.T  # noqa: E731
+    x, w = triton.randn(512, 4, grad=False), triton.randn(4, 256, grad=False)
+    compiled = triton.compile(function)
+    triton.check(function, x, w, compiled=compiled, tolerance={"rtol": 1e-3, "atol": 1e-3})
+    assert peak_bytes(lambda: compiled(x, w), triton.device) < 1.5 * 512 * 256 * 4
+
+
+def test_an_operand_that_is_read_elsewhere_keeps_its_memory(triton):
+    def function(x, w):
+        y, z = x @ w, w @ x
+        return (y + y.T) @ w, (z * z[0]) @ w, (x @ x).flip(0) @ w
+
+    triton.check(function, *(triton.randn(70, 70, dtype=torch.float64) for _ in range(2)))

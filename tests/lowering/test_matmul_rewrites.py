@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import only_graph
+from harness import only_graph, peak_bytes
 
 from fusionbackend.lowering import chunked_loss, siblings
 
@@ -156,16 +156,15 @@ def test_a_label_out_of_range_fails_in_chunks_too(cpu, small_chunks):
         cpu.compile(lambda x, w, b, y: LOSSES["plain"](F.linear(x, w, b), y))(*operands, labels)
 
 
-@pytest.mark.gpu
-def test_the_full_logits_never_exist():
-    x, w = (torch.randn(rows, 256, device="cuda").bfloat16().requires_grad_() for rows in (8192, 50257))
-    labels = torch.randint(50257, (8192,), device="cuda")
-    function = lambda x, w: F.cross_entropy(F.linear(x, w).float(), labels)  # noqa: E731
-    compiled = torch.compile(function, backend="fusionbackend", options={"strict": True})
-    want = torch.autograd.grad(function(x, w), (x, w))
-    for _ in range(4):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        got = torch.autograd.grad(compiled(x, w), (x, w))
-    assert torch.cuda.max_memory_allocated() - before < 8192 * 50257 * 2 / 2
-    assert all((ours - eager).float().norm() < 0.01 * eager.float().norm() for ours, eager in zip(got, want))
+def test_the_full_logits_never_exist(triton, request):
+    rows, width, classes = (8192, 256, 50257) if triton.device == "cuda" else (64, 2, 4001)
+    if triton.device == "cpu":
+        request.getfixturevalue("small_chunks")
+    x, w = (triton.randn(count, width, dtype=torch.bfloat16) for count in (rows, classes))
+    labels = triton.randint(0, classes, rows)
+    function = lambda x, w: F.cross_entropy(wide(F.linear(x, w)), labels)  # noqa: E731
+    compiled = triton.compile(function)
+    for _ in range(3 if triton.device == "cuda" else 1):
+        triton.check_accuracy(function, x, w, compiled=compiled)
+    peak = peak_bytes(lambda: torch.autograd.grad(compiled(x, w), (x, w)), triton.device)
+    assert peak < rows * classes * 2 / 2
