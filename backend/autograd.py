@@ -8,10 +8,12 @@ import torch
 
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors.plan import PassFunction
+from fusionbackend.history import stand_ins, without_derivative
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import dense_strides, memory_order, same_layout, with_strides
 from fusionbackend.lowering.subgraph import Lowered
+from fusionbackend.lowering.unsupported import Unsupported
 
 
 class _Arrangement(NamedTuple):
@@ -25,6 +27,10 @@ class _Arrangement(NamedTuple):
         return tuple(
             0 if dim in self.stretched else s for dim, s in enumerate(dense_strides(compact, self.order))
         )
+
+
+# How each result's cotangent lies, or None if it has none.
+_Key = tuple[_Arrangement | None, ...]
 
 
 def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
@@ -49,6 +55,10 @@ class Backward(NamedTuple):
     # For each input, which of the pass's outputs is its gradient.
     places: list[int | None]
 
+    def __call__(self, arguments: list[Any]) -> list[torch.Tensor | None]:
+        gradients = self.run(arguments)
+        return [None if place is None else gradients[place] for place in self.places]
+
 
 class Differentiable:
     """Hands a forward's outputs to autograd, and compiles one backward for each set of cotangents."""
@@ -58,14 +68,18 @@ class Differentiable:
         lowered: Lowered,
         differentiable: Sequence[int],
         compile_backward: Callable[[dict[int, Shape], list[int]], Backward],
+        compile_gradient_form: Callable[[dict[int, Shape], Sequence[bool]], Backward],
     ) -> None:
         self.input_count = len(lowered.inputs)
         self.result_count = len(lowered.result_strides)
         self.constant_results = sorted(set(range(self.result_count)) - set(differentiable))
         self._types = [value.type for value in lowered.program.outputs]
         self._differentiable = differentiable
+        self._sources = [position for position, meta in enumerate(lowered.inputs) if meta.requires_grad]
         self._compile_backward = compile_backward
-        self._backwards: dict[tuple[_Arrangement | None, ...], Backward] = {}
+        self._compile_gradient_form = compile_gradient_form
+        self._gradient_forms: dict[object, Backward | Unsupported] = {}
+        self._backwards: dict[_Key, Backward] = {}
         self._leaves: list[int] | None = None
         self._lock = threading.Lock()
 
@@ -75,15 +89,11 @@ class Differentiable:
             self._leaves = [i for i, tensor in enumerate(arguments[: self.input_count]) if tensor.is_leaf]
         # The caller may be under no_grad, and the subgraph turn gradients back on.
         with torch.enable_grad():
-            return FusedSubgraph.apply(self, outputs, *arguments)
+            sources = stand_ins([arguments[position] for position in self._sources])
+            return FusedSubgraph.apply(self, (outputs, sources), *arguments)
 
     @torch_internals.without_dynamo
     def backward(self, ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        if torch.is_grad_enabled():
-            raise FusionBackendError(
-                "fusionbackend does not support create_graph=True. Leave the function uncompiled, "
-                "or set FUSIONBACKEND_DISABLE=1."
-            )
         arguments = list(ctx.saved_tensors)
         torch_internals.release_saved_tensors(ctx)
         _restore_layouts(arguments, ctx.saved_layouts)
@@ -93,17 +103,41 @@ class Differentiable:
                 cotangent, arrangements[position] = _arranged(given)
                 arguments.append(cotangent)
         key = tuple(arrangements)
-        backward = self._backwards.get(key) or self._compile(key)
         arguments += ctx.sizes
-        gradients = backward.run(arguments)
-        return [None if place is None else gradients[place] for place in backward.places]
+        if torch.is_grad_enabled():
+            return self._backward_with_history(key, ctx.sources, arguments, len(ctx.saved_layouts))
+        return (self._backwards.get(key) or self._compile(key))(arguments)
 
-    def _compile(self, key: tuple[_Arrangement | None, ...]) -> Backward:
+    def _backward_with_history(
+        self, key: _Key, sources: Sequence[torch.Tensor], arguments: list[Any], saved_count: int
+    ) -> list[torch.Tensor | None]:
+        cotangents = [x for x in arguments[saved_count:] if isinstance(x, torch.Tensor)]
+        with_history = tuple(cotangent.requires_grad for cotangent in cotangents)
+        with self._lock:
+            if (key, with_history) not in self._gradient_forms:
+                try:
+                    form: Backward | Unsupported = self._compile_gradient_form(
+                        self._strides(key), with_history
+                    )
+                except Unsupported as cause:
+                    form = Unsupported(cause.detail)
+                self._gradient_forms[key, with_history] = form
+        form = self._gradient_forms[key, with_history]
+        arguments[:saved_count] = (x if x is None else x.detach() for x in arguments[:saved_count])
+        if isinstance(form, Backward):
+            return form([*sources, *arguments])
+        with torch.no_grad():
+            gradients = self._compile(key)(arguments)
+        return without_derivative(form.detail, gradients, [*sources, *cotangents])
+
+    def _strides(self, key: _Key) -> dict[int, Shape]:
+        return {i: each.strides(self._types[i].shape) for i, each in enumerate(key) if each}
+
+    def _compile(self, key: _Key) -> Backward:
         with self._lock:
             if key not in self._backwards:
-                strides = {i: each.strides(self._types[i].shape) for i, each in enumerate(key) if each}
                 # Autograd would copy a tensor that two leaves share; writing it twice is cheaper.
-                self._backwards[key] = self._compile_backward(strides, self._leaves or [])
+                self._backwards[key] = self._compile_backward(self._strides(key), self._leaves or [])
             return self._backwards[key]
 
 
@@ -117,8 +151,9 @@ def _restore_layouts(saved: list[Any], layouts: Sequence[tuple[int, ...] | None]
 class FusedSubgraph(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, owner: Differentiable, outputs: list[Any], *arguments: Any
+        ctx: Any, owner: Differentiable, call: tuple[list[Any], Any], *arguments: Any
     ) -> tuple[torch.Tensor, ...]:
+        outputs, ctx.sources = call
         results, saved = outputs[: owner.result_count], outputs[owner.result_count :]
         outputs.clear()
         ctx.owner, ctx.sizes = owner, arguments[owner.input_count :]

@@ -52,8 +52,14 @@ class CompiledSubgraph:
         with torch.no_grad():
             results = self._run(arguments)
         for write in lowered.write_backs:
-            with torch.set_grad_enabled(write.with_grad):
-                args[write.input].copy_(results[write.result])
+            target, new = args[write.input], results[write.result]
+            if (
+                not new.requires_grad and new.data_ptr() == target.data_ptr() and new.numel()
+            ):  # A kernel has written it in place.
+                torch.autograd.graph.increment_version(target)
+            else:
+                with torch.set_grad_enabled(write.with_grad):
+                    target.copy_(new)
         views: dict[tuple[int, AtenCall], Any] = {}
         return [
             _replay(output, (args if output.is_input else results)[output.position], sizes, views)

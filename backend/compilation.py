@@ -7,7 +7,7 @@ import os
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ class Derived(NamedTuple):
     program: Program
     input_strides: Sequence[Shape | None]
     facts: Any = None
+    # The input that each of some outputs is the new value of.
+    updates: Mapping[int, int] | None = None
 
 
 @dataclass
@@ -132,10 +134,12 @@ class Compilation:
         key = repr(("pass", name, key, self._environment()))
 
         def build() -> tuple[CompiledPass, Any]:
-            program, strides, facts = derive()
+            program, strides, facts, updates = derive()
             self.dump(f"{stem}_ir.py", lambda: format_program(program, name))
             on_failure = functools.partial(self._failed, subgraph, report)
-            return compile_pass(name, program, strides, self.executors, on_failure, self._rivals), facts
+            return compile_pass(
+                name, program, strides, self.executors, on_failure, self._rivals, updates
+            ), facts
 
         if entry := None if self.options.dump else self._cache.get(key):
             plan, facts, report.regions, report.declined = entry

@@ -17,33 +17,37 @@ from fusionbackend.executors import stored_values
 from fusionbackend.executors.plan import PassFunction
 from fusionbackend.lowering.attention_rewrite import rewrite_attention
 from fusionbackend.lowering.fingerprint import fingerprint
+from fusionbackend.lowering.higher_order import is_gradient_program
 from fusionbackend.lowering.ir import Program
 from fusionbackend.lowering.passes import Passes, without_gradients
+from fusionbackend.lowering.recording import TensorMeta
 from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.strides import densified
+from fusionbackend.lowering.subgraph import Lowered
 from fusionbackend.report import SubgraphReport
-from fusionbackend.splitter import Subgraph
 
 
+@dataclass
 class Source:
     """What the forms of a subgraph are made from."""
 
-    def __init__(self, subgraph: Subgraph, compilation: Compilation, report: SubgraphReport) -> None:
-        assert subgraph.lowered
-        lowered = self.lowered = subgraph.lowered
-        self.compilation = compilation
-        self.report = report
-        self.strides = [meta.strides for meta in lowered.inputs]
-        self.volatile_inputs = subgraph.volatile_inputs
-        volatile = [lowered.outputs[position] for position in subgraph.volatile_outputs]
-        self.volatile_results = [output.position for output in volatile if not output.is_input]
-        self.key = fingerprint(
-            lowered.program,
-            [(meta.strides, meta.requires_grad) for meta in lowered.inputs],
-            lowered.result_strides,
-            lowered.write_backs,
-            self.volatile_inputs,
-            self.volatile_results,
-        )
+    lowered: Lowered
+    compilation: Compilation
+    report: SubgraphReport
+    # The positions of the inputs and results that a later subgraph overwrites.
+    volatile_inputs: Sequence[int] = ()
+    volatile_results: Sequence[int] = ()
+
+    @property
+    def strides(self) -> list[Shape]:
+        return [meta.strides for meta in self.lowered.inputs]
+
+    @functools.cached_property
+    def key(self) -> str:
+        lowered = self.lowered
+        inputs = [(meta.strides, meta.requires_grad) for meta in lowered.inputs]
+        context = (lowered.result_strides, lowered.write_backs, self.volatile_inputs, self.volatile_results)
+        return fingerprint(lowered.program, inputs, *context)
 
 
 @dataclass
@@ -65,10 +69,10 @@ class Facts:
 class Form:
     facts: Facts
 
-    def __init__(self, source: Source, guarded: bool) -> None:
+    def __init__(self, source: Source, prefix: str = "") -> None:
+        """`prefix` starts the names of its passes. Only the form without one assumes anything of masks."""
         self._source = source
-        self._guarded = guarded
-        self._prefix = "" if guarded else "general_"
+        self._prefix = prefix
         self._saved: list[int] | None = None
         lowered = source.lowered
         self._result_count = len(lowered.result_strides)
@@ -76,10 +80,14 @@ class Form:
         self.facts, self._saved = compiled.facts, compiled.facts.saved
         self._is_cached = compiled.report.cached
         self._saved_strides = compiled.plan.output_strides[self._result_count :]
-        self._forward, self._replayer = compiled.load(range(len(lowered.inputs)), self._result_count)
+        written = {write.input for write in lowered.write_backs}
+        read_only = [position for position in range(len(lowered.inputs)) if position not in written]
+        self._forward, self._replayer = compiled.load(read_only, self._result_count)
         self._differentiable = None
         if self.facts.differentiable:
-            self._differentiable = Differentiable(lowered, self.facts.differentiable, self._compile_backward)
+            self._differentiable = Differentiable(
+                lowered, self.facts.differentiable, self._compile_backward, self._compile_gradient_form
+            )
 
     def __call__(self, arguments: list[Any], outputs: list[Any] | None = None) -> Sequence[torch.Tensor]:
         """`outputs` are those of an earlier `guess`."""
@@ -104,13 +112,25 @@ class Form:
 
     @functools.cached_property
     def _programs(self) -> tuple[Program, Program | None]:
-        return rewrite_attention(self._source.lowered.program, self._guarded)
+        program = self._source.lowered.program
+        return (
+            (program, None) if is_gradient_program(program) else rewrite_attention(program, not self._prefix)
+        )
 
     @functools.cached_property
     def _passes(self) -> Passes:
         source = self._source
         lowered = dataclasses.replace(source.lowered, program=self._programs[0])
-        return Passes(lowered, stored_values, source.volatile_inputs, source.volatile_results, self._saved)
+        is_fused = any(executor.fuses for executor in source.compilation.executors)
+        return Passes(
+            lowered, stored_values, is_fused, source.volatile_inputs, source.volatile_results, self._saved
+        )
+
+    @functools.cached_property
+    def _matching_passes(self) -> Passes:
+        if self._is_cached and fingerprint(self._passes.forward) != self.facts.forward_fingerprint:
+            raise FusionBackendError("a cached forward differs from the one derived now; delete the cache")
+        return self._passes
 
     def _derive_forward(self) -> Derived:
         passes, guard = self._passes, self._programs[1]
@@ -127,18 +147,17 @@ class Form:
             guard_reads_inputs=guard is not None
             and any(x.node is None for n in guard.nodes for x in n.inputs),
         )
-        return Derived(passes.forward, self._source.strides, facts)
+        # A write that autograd sees has to be its own `copy_`.
+        writes = self._source.lowered.write_backs
+        updates = {write.result: write.input for write in writes if write.result not in passes.differentiable}
+        return Derived(passes.forward, self._source.strides, facts, updates)
 
     def _compile_backward(self, cotangents: dict[int, Shape], private: list[int]) -> Backward:
         """For the results in `cotangents`, which holds the strides of each one's."""
         strides = [*self._saved_strides, *cotangents.values()]
 
         def derive() -> Derived:
-            if self._is_cached and fingerprint(self._passes.forward) != self.facts.forward_fingerprint:
-                raise FusionBackendError(
-                    "a cached forward differs from the one derived now; delete the cache"
-                )
-            program, places = self._passes.backward(list(cotangents), private)
+            program, places = self._matching_passes.backward(list(cotangents), private)
             return Derived(program, strides, places)
 
         detail = repr((self._saved, strides, list(cotangents), private))
@@ -147,3 +166,22 @@ class Form:
         if self._replayer is None:
             return Backward(compiled.load_plainly(), compiled.facts)
         return Backward(compiled.load(foreign, len(compiled.plan.outputs), self._replayer)[0], compiled.facts)
+
+    def _compile_gradient_form(self, cotangents: dict[int, Shape], with_history: Sequence[bool]) -> Backward:
+        """Backward as a subgraph of its own. `with_history` says which cotangents require grad."""
+        source = self._source
+        program, positions = self._matching_passes.differentiable_backward(list(cotangents))
+        stand_ins = [meta.strides for meta in source.lowered.inputs if meta.requires_grad]
+        strides: list[Any] = [*stand_ins, *self._saved_strides, *cotangents.values()]
+        flags = [True] * len(stand_ins) + [False] * len(self._saved_strides) + list(with_history)
+        inputs = list(map(TensorMeta, (value.type for value in program.inputs), strides, flags))
+        results = [densified(x.shape, source.strides[i]) for x, i in zip(program.outputs, positions)]
+        lowered = Lowered(program, inputs, results, outputs=[], write_backs=[])
+        form = Form(Source(lowered, source.compilation, source.report), f"{self._prefix}gradient_")
+
+        def run(arguments: list[Any]) -> list[Any]:
+            with torch.no_grad():
+                return list(form(arguments))
+
+        places = {position: place for place, position in enumerate(positions)}
+        return Backward(run, [places.get(position) for position in range(len(source.lowered.inputs))])

@@ -24,11 +24,17 @@ class Variants:
     """
 
     def __init__(self, subgraph: Subgraph, compilation: Compilation, report: SubgraphReport) -> None:
-        self._source = Source(subgraph, compilation, report)
-        self._first = Form(self._source, guarded=True)
+        lowered = subgraph.lowered
+        assert lowered
+        volatile = [lowered.outputs[position] for position in subgraph.volatile_outputs]
+        volatile_results = [output.position for output in volatile if not output.is_input]
+        self._source = Source(lowered, compilation, report, subgraph.volatile_inputs, volatile_results)
+        self._first = Form(self._source)
+        # A forward that changes none of its inputs can start on a guess, and keep the GPU busy.
+        self._may_guess = self._first.facts.guard_is_on_gpu and not lowered.write_backs
         report.saved_bytes = self._first.facts.saved_bytes
         self._check = self._first.compile_guard()
-        self._inputs = len(self._source.lowered.inputs)
+        self._inputs = len(lowered.inputs)
         self._held_last_time = False
         self._holds_for_sizes = functools.lru_cache(maxsize=4096)(
             lambda *sizes: self._start_check([None] * self._inputs + list(sizes))()
@@ -44,8 +50,7 @@ class Variants:
         if not first.facts.guard_reads_inputs:
             return (first if self._holds_for_sizes(*arguments[self._inputs :]) else self._general)(arguments)
         holds = self._start_check(arguments)
-        # Forward changes none of its inputs, so it can start on a guess and keep the GPU busy.
-        outputs = first.guess(arguments) if self._held_last_time and first.facts.guard_is_on_gpu else None
+        outputs = first.guess(arguments) if self._held_last_time and self._may_guess else None
         self._held_last_time = holds()
         if self._held_last_time:
             return first(arguments, outputs)
@@ -54,7 +59,7 @@ class Variants:
 
     @functools.cached_property
     def _general(self) -> Form:
-        return Form(self._source, guarded=False)
+        return Form(self._source, "general_")
 
     def _start_check(self, arguments: list[Any]) -> Verdict:
         assert self._check

@@ -31,7 +31,7 @@ class FunctionWriter:
         self.attempts: list[Attempt] = []
         self._regions = regions
         program = placement.program
-        self._last_reader = {buffer: region for region in regions for buffer in region.reads}
+        self._last_reader = {buffer: index for index, region in enumerate(regions) for buffer in region.reads}
         self._returned = {placement.buffer_of(value) for value in program.outputs}
         self._steps: list[Step] = []
         self._preamble: dict[str, str] = {}
@@ -113,9 +113,10 @@ class FunctionWriter:
 
     def take_over(self, result: Value, source: Value) -> bool:
         """Give `result` the memory of `source`, if that fits and nothing will read it after this step."""
-        if source.node is None or source in self._returned or source in self._taken or source.type.opaque:
+        is_update = self.placement.updates.get(result) is source
+        if (source.node is None and not is_update) or source in self._returned or source in self._taken:
             return False
-        if self._last_reader.get(source) is not self._regions[len(self._steps) - 1]:
+        if source.type.opaque or self._last_reader.get(source, -1) >= len(self._steps):
             return False
         if (source.numel, source.dtype, source.device) != (result.numel, result.dtype, result.device):
             return False
@@ -123,12 +124,25 @@ class FunctionWriter:
             return False
         name = self.name(source)
         if self._buffers[name][:2] != (result.shape, self._strides(result)):
-            if result in self._returned:
+            if result in self._returned and not is_update:
                 return False
             self._reshaped.add(result)
         self._taken.add(source)
+        if name not in self._steps[-1].reads:
+            self._steps[-1].reads.append(name)
         self._names[result] = name
         return True
+
+    def continue_in(self, result: Value, base: Value) -> bool:
+        """Take over the memory of `base`, if it then holds the same elements in the same places."""
+        placement = self.placement
+        lies_alike = placement.strides_of(base) == placement.buffers[result]
+        return lies_alike and self.take_over(result, placement.buffer_of(base))
+
+    def start_from(self, result: Value, base: Value, may_overwrite: bool) -> None:
+        """Give `result` the elements of `base`, without a copy if that can be."""
+        if not (may_overwrite and self.continue_in(result, base)):
+            self.line(f"{self.allocate(result)}.copy_({self.operand(base)})")
 
     def receive(self, results: Iterable[Value]) -> str:
         """The target of an assignment from a call that allocates its own results."""

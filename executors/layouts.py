@@ -51,11 +51,12 @@ def library_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape]
     """The strides that a library gives its results, where they follow from its operands'."""
     if node.prim in P.ATTENTION:
         return _attention_strides(node, operands)
-    if node.prim in (P.convolution, P.convolution_backward):
+    if node.prim in (P.convolution, P.convolution_backward, P.pool, P.pool_backward):
         rank = node.output.rank
         channels_last = (0, *range(2, rank), 1)
         orders = [memory_order(x.shape, s) for x, s in zip(node.inputs, operands) if s and x.rank == rank]
-        return [dense_strides(node.output.shape, channels_last if channels_last in orders else range(rank))]
+        order = channels_last if channels_last in orders else range(rank)
+        return [dense_strides(value.shape, order) for value in node.outputs]
     return None
 
 

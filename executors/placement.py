@@ -1,6 +1,7 @@
 """Decides which values get a buffer, and with what strides. All others are computed where they are used."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusionbackend.executors import layouts
@@ -59,6 +60,8 @@ class Placement:
         self.buffers: dict[Value, Shape | None] = dict(zip(program.inputs, input_strides))
         # Library operands and outputs that are views of a buffer.
         self.views: dict[Value, tuple[Value, Strided]] = {}
+        # The buffers that hold nothing but an input's new value, laid out as the input is.
+        self.updates: dict[Value, Value] = {}
         self._is_fused = is_fused
         self._users = users_of(program)
         self._wanted = self._wanted_strides()
@@ -66,7 +69,8 @@ class Placement:
         for node in program.nodes:
             if not is_fused(node) and node.prim.kind is not Kind.VIEW and node.prim is not P.copy:
                 self._place_library_call(node)
-            elif node.prim.kind is Kind.SCATTER:  # It updates the buffer of its base, which is a copy.
+            elif node.prim.kind is Kind.SCATTER:  # It updates its base, or else a copy of it.
+                self._place_operand(node.inputs[0], lambda _: True, any_size=True)
                 self._require(node.output, self.natural[node.inputs[0]])
             for value in in_memory(node):
                 self._place_operand(value, lambda _: True, any_size=True)
@@ -75,6 +79,14 @@ class Placement:
                 self._require(value)
         self._place_fused_values()
         self._place_copies()
+
+    def allow_updates(self, inputs_by_output: Mapping[int, int]) -> None:
+        outputs = self.program.outputs
+        sharers = Counter(map(self.buffer_of, outputs))
+        for output, position in inputs_by_output.items():
+            new, old = outputs[output], self.program.inputs[position]
+            if sharers[self.buffer_of(new)] == 1 and self.strides_of(new) == self.buffers[old]:
+                self.updates[self.buffer_of(new)] = old
 
     def roots(self) -> Iterator[Node]:
         """The nodes that fill a buffer, in order."""

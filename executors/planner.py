@@ -1,6 +1,6 @@
 """From a program to a function: claim, place, fuse, compile and emit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusionbackend.executors.codegen import FunctionWriter
@@ -44,10 +44,12 @@ def compile_pass(
     executors: Sequence[Executor],
     on_failure: Callable[[ExecutorFailure], None],
     autotune: Sequence[Executor] | None = None,
+    updates: Mapping[int, int] | None = None,
 ) -> CompiledPass:
     """Each node goes to the first executor that claims it, and to the next if that one then fails.
 
-    With `autotune`, regions are timed, and those executors compete for them.
+    With `autotune`, regions are timed, and those executors compete for them. `updates` maps outputs to
+    the inputs that they are the new values of, and whose memory they may therefore take.
     """
     refused: set[tuple[Executor, Node]] = set()
     # Rewrites of library calls add nodes that the fusing executors then prepare too.
@@ -58,6 +60,7 @@ def compile_pass(
     while True:
         owners = {node: _owner(node, executors, refused) for node in program.nodes}
         placement = _place(program, input_strides, owners)
+        placement.allow_updates(updates or {})
         regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
         regions, needed = _live_regions(regions, placement)
         failures = [

@@ -71,7 +71,8 @@ def differentiate(
         if not any(incoming):
             continue
         builder.origin = node.origin
-        needs = tuple(operand in active for operand in node.inputs)
+        paths = node.prim.differentiable(node)[0]
+        needs = tuple(operand in active and operand in paths for operand in node.inputs)
         primal = Primal(tuple(map(stand_in, node.inputs)), tuple(map(stand_in, node.outputs)), needs)
         outgoing = node.prim.vjp(primal, *incoming, **node.params)
         for operand, needed, cotangent in zip(node.inputs, needs, outgoing, strict=True):

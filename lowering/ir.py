@@ -222,6 +222,19 @@ class Primitive:
         return None
 
 
+class Update(Primitive):
+    """Its result is its first operand with some elements changed."""
+
+    def update(self, *operands: Any, **params: Any) -> None:
+        """Change them in place."""
+        raise NotImplementedError
+
+    def reference(self, base: torch.Tensor, *operands: Any, **params: Any) -> torch.Tensor:
+        result = base.clone(memory_format=torch.contiguous_format)
+        self.update(result, *operands, **params)
+        return result
+
+
 @dataclass(eq=False)
 class Builder:
     """Grows a program, folding constants and sharing common subexpressions as it goes."""

@@ -7,12 +7,14 @@ from fusionbackend.lowering.accumulation import accumulate_in_place
 from fusionbackend.lowering.autodiff import active_values, differentiate, reaching
 from fusionbackend.lowering.chunked_loss import chunk_losses
 from fusionbackend.lowering.gradient_buffers import gradient_buffers, own_buffer
+from fusionbackend.lowering.higher_order import gradient_program, is_gradient_program
 from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes, rewrite
 from fusionbackend.lowering.saving import choose_saved
 from fusionbackend.lowering.siblings import merge_siblings
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import densified
 from fusionbackend.lowering.subgraph import Lowered
+from fusionbackend.lowering.unsupported import Unsupported
 
 # Tells which values a program's executors would write to memory, given its inputs' strides.
 StoredValues = Callable[[Program, Sequence[Shape]], Collection[Value]]
@@ -30,13 +32,18 @@ class Passes:
         self,
         lowered: Lowered,
         stored_values: StoredValues,
+        is_fused: bool,
         volatile_inputs: Collection[int] = (),
         volatile_results: Collection[int] = (),
         saved_numbers: Sequence[int] | None = None,
     ) -> None:
         self._lowered = lowered
-        merged = merge_siblings(lowered.program, self._needing_gradients(lowered.program))
-        source = self._source = chunk_losses(merged)
+        source = lowered.program
+        if not is_gradient_program(source):
+            # Without fusion, joining the siblings' cotangents costs a copy and its memory.
+            source = merge_siblings(source, self._needing_gradients(source)) if is_fused else source
+            source = chunk_losses(source)
+        self._source = source
         self._sources = self._needing_gradients(source)
         # Merged matmuls seem to connect more than they do, so gradient paths are read off the original.
         active = active_values(lowered.program.nodes, self._needing_gradients(lowered.program))
@@ -47,10 +54,12 @@ class Passes:
             if value in active and position not in hidden
         ]
 
-        builder = Builder(values_only=True)
+        builder = self._builder = Builder(values_only=True)
         self._simplified = {value: builder.input(value.type) for value in source.inputs}
         for node in source.nodes:
             builder.replay(node, self._simplified)
+            if node.prim is P.equate:
+                self._simplified[node.inputs[1]] = self._simplified[node.output]
         results = [self._simplified[value] for value in source.outputs]
         outputs = [own_buffer(value, strides) for value, strides in zip(results, lowered.result_strides)]
 
@@ -75,9 +84,26 @@ class Passes:
             for value in self._saved
         ]
         self.forward = _with_copies_hoisted(builder.finish(outputs, source.symbols))
+        if is_gradient_program(self.forward):
+            raise Unsupported("a second derivative needs a value that forward does not save")
 
     def _needing_gradients(self, program: Program) -> list[Value]:
         return [value for value, meta in zip(program.inputs, self._lowered.inputs) if meta.requires_grad]
+
+    def _reached(self, seeded: Sequence[int]) -> set[Value]:
+        original = self._lowered.program
+        reached = reaching(original.nodes, [original.outputs[i] for i in seeded])
+        return {value for value, before in zip(self._source.inputs, original.inputs) if before in reached}
+
+    def differentiable_backward(self, seeded: Sequence[int]) -> tuple[Program, list[int]]:
+        """See `gradient_program`. Also returns the position of the input behind each gradient."""
+        source = self._source
+        results, wanted = [source.outputs[i] for i in seeded], self._reached(seeded)
+        program, reached = gradient_program(
+            source, self._sources, results, self._simplified, self._builder, self._saved, wanted
+        )
+        positions = {value: position for position, value in enumerate(source.inputs)}
+        return program, [positions[value] for value in reached]
 
     def backward(
         self, seeded: Sequence[int], private: Collection[int] = ()
@@ -87,8 +113,7 @@ class Passes:
         It takes the saved values and then the cotangents. Inputs whose gradients are equal share one
         tensor, except those in `private`.
         """
-        source, original = self._source, self._lowered.program
-        reached = reaching(original.nodes, [original.outputs[i] for i in seeded])
+        source, reached = self._source, self._reached(seeded)
         adjoint = differentiate(source, self._sources, [source.outputs[i] for i in seeded], self._simplified)
         builder = Builder(values_only=True)
         values = {value: builder.input(value.type) for value in self._saved}
@@ -99,10 +124,7 @@ class Passes:
                     values[operand] = _recompute(adjoint.residuals[operand], builder, values)
             builder.replay(node, values)
 
-        gradients = dict(zip(adjoint.reached, (values[value] for value in adjoint.program.outputs)))
-        for value, before in zip(source.inputs, original.inputs):
-            if before not in reached:
-                gradients.pop(value, None)
+        gradients = {x: values[g] for x, g in zip(adjoint.reached, adjoint.program.outputs) if x in reached}
         outputs: dict[object, tuple[Value, Shape]] = {}
         keys: list[object] = []
         for position, (value, meta) in enumerate(zip(source.inputs, self._lowered.inputs)):

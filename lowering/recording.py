@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from fusionbackend.lowering import aten, torch_internals
+from fusionbackend.lowering import aten, foreach, torch_internals
 from fusionbackend.lowering.ir import TensorType
 from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.prims import TensorData
 from fusionbackend.lowering.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.strides import same_layout
 from fusionbackend.lowering.torch_internals import OpOverload
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
@@ -98,6 +99,14 @@ class _CallLog(torch_internals.TorchDispatchMode):
         if not aten.has_lowering(op) and torch_internals.is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
+        if single := foreach.single_form(op, args):
+            with self:
+                results = foreach.for_each(single, args, kwargs)
+            return results if torch_internals.schema_of(op).returns else None
+        if op is torch.ops.aten.as_strided_.default and self._keeps_layout(*args, **kwargs):
+            # Global average pooling restates the strides of its dimensions of size 1.
+            self._log(torch.ops.aten.squeeze_.dims, (args[0], []), {}, op(*args, **kwargs))
+            return args[0]
         result = op(*args, **kwargs)
         if op in aten.DECOMPOSED:
             with self:
@@ -112,6 +121,14 @@ class _CallLog(torch_internals.TorchDispatchMode):
             self._log(op, args, kwargs, result)
             self.written += _written_arguments(op, args, kwargs)
         return result
+
+    def _keeps_layout(self, tensor: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> bool:
+        meta, (shape, strides) = (
+            meta_of(tensor, self.scalars),
+            map_leaves((size, stride), self.scalars.convert),
+        )
+        is_same = tuple(shape) == meta.type.shape and storage_offset is None
+        return is_same and same_layout(meta.type.shape, meta.strides, tuple(strides))
 
     def _is_private_constant(self, tensor: torch.Tensor) -> bool:
         slot = self.slots.get(id(tensor))

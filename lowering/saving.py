@@ -10,8 +10,8 @@ from fusionbackend.lowering.ir import Kind, Node, Value
 _CHEAP_KINDS = (Kind.SOURCE, Kind.VIEW, Kind.MOVEMENT, Kind.POINTWISE)
 
 
-def _is_repeatable(node: Node) -> bool:
-    return node.prim is not P.seed and not node.params.get("dropout")
+def is_repeatable(node: Node) -> bool:
+    return node.prim not in (P.seed, P.uninitialised) and not node.params.get("dropout")
 
 
 def choose_saved(
@@ -43,7 +43,7 @@ def choose_saved(
 
     def must_recompute(value: Value) -> bool:
         node = value.node
-        inside = node is not None and node.origin.checkpoint != 0 and _is_repeatable(node)
+        inside = node is not None and node.origin.checkpoint != 0 and is_repeatable(node)
         return inside and not leaves_checkpoint(value)
 
     leaving: dict[Value, bool] = {}

@@ -18,6 +18,7 @@ from fusionbackend.lowering.ir import Builder, Node, TensorType, Value, same_sha
 from fusionbackend.lowering.recording import AtenCall, Recording, Slot, TensorMeta
 from fusionbackend.lowering.scalars import HOST_FLOAT
 from fusionbackend.lowering.sizes import hint
+from fusionbackend.lowering.strides import may_overlap
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
@@ -175,8 +176,8 @@ class Tracer:
 
     def _write(self, alias: Alias, value: Value, with_grad: bool) -> None:
         storage = alias.storage
-        if any(stride == 0 and size != 1 for size, stride in zip(storage.value.shape, storage.meta.strides)):
-            raise Unsupported("writes to an expanded tensor", Reason.ALIASING)
+        if may_overlap(tuple(map(hint, storage.value.shape)), tuple(map(hint, storage.meta.strides))):
+            raise Unsupported("writes to a tensor whose elements may share memory", Reason.ALIASING)
         value = P.convert(value, alias.meta.type.dtype)
         for parent, step in reversed(alias.lineage()):
             with_grad = with_grad and not step.detaches

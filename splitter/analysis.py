@@ -114,7 +114,9 @@ class Analysis:
             pass
         elif node.target in torch_internals.MODE_SWITCHES:
             self._switch_mode(node)
-        elif self._is_known_scalar(example_of(node)) and not self._open_regions:
+        elif (
+            self._is_known_scalar(example_of(node)) or _is_fixed_attribute(node)
+        ) and not self._open_regions:
             self._values[node] = example_of(node)
             self.scalars.add(node)
         elif node.target is operator.getitem and self._is_item_of_tuple(node):
@@ -319,6 +321,11 @@ class Analysis:
 def _memory_key(example: torch.Tensor) -> int:
     plain = torch_internals.is_plain_tensor(example)
     return torch_internals.storage_identity(example) if plain else id(example)
+
+
+def _is_fixed_attribute(node: fx.Node) -> bool:
+    """Such as `x.is_cuda`, which Dynamo's guards hold constant."""
+    return node.target is getattr and isinstance(example_of(node), bool | int)
 
 
 def _takes_an_item(node: fx.Node) -> bool:

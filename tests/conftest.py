@@ -28,7 +28,19 @@ GPU_NVFUSER = pytest.param(
 )
 
 
-def pytest_collection_modifyitems(items):
+OPT_IN = {"long": "are too slow for CI", "pretrained": "download weights from the Hugging Face hub"}
+
+
+def pytest_addoption(parser):
+    for marker, why in OPT_IN.items():
+        parser.addoption(f"--{marker}", action="store_true", help=f"also run the tests that {why}")
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = {marker for marker in OPT_IN if not config.getoption(marker)}
+    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

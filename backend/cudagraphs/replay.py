@@ -42,7 +42,7 @@ class Replayer:
         foreign_inputs: Collection[int],
         result_count: int,
     ) -> None:
-        """`foreign_inputs` were not made by a pass. The first `result_count` outputs go to the user."""
+        """`foreign_inputs` are the caller's, and only read. The first `result_count` outputs leave us."""
         assert plan.gpu
         self._plan = plan
         self._device = plan.gpu.index
@@ -148,7 +148,7 @@ class Replayer:
         outputs = finish([*map(buffers.__getitem__, names), *sizes])
         # Users collect losses, and each one that stayed in the pool would move the next step's results.
         for position, result in enumerate([] if self._leader else outputs[: self._result_count]):
-            if result.numel() == 1:
+            if result.numel() == 1 and self._plan.outputs[position][1] not in self._plan.inputs:
                 outputs[position] = result.clone()
         return outputs
 

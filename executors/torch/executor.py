@@ -9,7 +9,7 @@ from fusionbackend.executors.interface import Executor, LibraryCall, Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
+from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value, rewrite
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import with_strides
@@ -21,17 +21,19 @@ class TorchCall(LibraryCall):
         # Only cuBLAS gives float32 sums of narrower operands.
         if node.prim is P.matmul and (node.output.device.type == "cuda" or not node.params):
             _emit_matmul(node, writer)
-        elif node.prim is P.write_rows:
-            _emit_rows(node, writer)
+        elif isinstance(node.prim, Update):
+            writer.start_from(
+                node.output, node.inputs[0], may_overwrite=_is_alone(node, node.inputs[0], writer)
+            )
+            arguments = [writer.operand(node.output), *_arguments(node, writer)[1:]]
+            writer.line(f"{writer.bind(node.prim.update, node.prim.name)}({', '.join(arguments)})")
         elif node.prim is P.uninitialised:
             writer.allocate(node.output)
         else:
             self._emit_reference(node, writer)
 
     def _emit_reference(self, node: Node, writer: FunctionWriter) -> None:
-        arguments = [writer.operand(operand) for operand in node.inputs]
-        arguments += [f"{key}={writer.literal(value)}" for key, value in node.params.items()]
-        call = f"{writer.bind(node.prim.reference, node.prim.name)}({', '.join(arguments)})"
+        call = f"{writer.bind(node.prim.reference, node.prim.name)}({', '.join(_arguments(node, writer))})"
         if node.prim.kind is Kind.VIEW:
             writer.line(f"{writer.allocate(node.output)}.copy_({call})")
             return
@@ -48,26 +50,20 @@ def _emit_matmul(node: Node, writer: FunctionWriter) -> None:
     operands = [*(_addend(value, writer) for value in addend), writer.operand(a), writer.operand(b)]
     function = [["mm", "addmm"], ["bmm", "baddbmm"]][a.rank - 2][len(addend)]
     operands += map(writer.literal, node.params.values())
-    in_place = addend and _may_update(node, addend[0], writer) and writer.take_over(node.output, addend[0])
+    in_place = addend and _is_alone(node, addend[0], writer) and writer.continue_in(node.output, addend[0])
     out = writer.operand(node.output) if in_place else writer.allocate(node.output)
     writer.line(f"{writer.bind(getattr(torch, function), function)}({', '.join(operands)}, out={out})")
 
 
-def _may_update(node: Node, operand: Value, writer: FunctionWriter) -> bool:
-    """Whether an operand lies as the result will, in a buffer that no other operand lies in."""
-    placement = writer.placement
-    is_alone = [placement.buffer_of(each) for each in node.inputs].count(operand) == 1
-    return is_alone and placement.buffers.get(operand) == placement.buffers[node.output]
+def _is_alone(node: Node, operand: Value, writer: FunctionWriter) -> bool:
+    """Whether no other operand lies in the same buffer."""
+    buffer_of = writer.placement.buffer_of
+    return list(map(buffer_of, node.inputs)).count(buffer_of(operand)) == 1
 
 
-def _emit_rows(node: Node, writer: FunctionWriter) -> None:
-    base, *factors = node.inputs
-    if not (_may_update(node, base, writer) and writer.take_over(node.output, base)):
-        writer.line(f"{writer.allocate(node.output)}.copy_({writer.operand(base)})")
-    count = writer.literal(factors[0].shape[0])
-    rows = f"{writer.operand(node.output)}.narrow(0, {node.params['start']}, {count})"
-    operands = ", ".join(map(writer.operand, factors))
-    writer.line(f"torch.mm({operands}, out={rows})" if len(factors) == 2 else f"{rows}.copy_({operands})")
+def _arguments(node: Node, writer: FunctionWriter) -> list[str]:
+    settings = (f"{key}={writer.literal(value)}" for key, value in node.params.items())
+    return [*map(writer.operand, node.inputs), *settings]
 
 
 def _addend(value: Value, writer: FunctionWriter) -> str:

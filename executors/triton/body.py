@@ -106,12 +106,20 @@ class Body:
             for value in root.outputs:
                 self._store(value, at, self._compute(value, root, at, ()))
 
-    def overwritable(self) -> list[Value]:
-        """The buffers that the one result may replace: each element is read only to compute its successor."""
-        if len(self.stores) != 1 or self.stores[0].mode != "store" or not self.stores[0].address.on_columns:
-            return []
-        elsewhere = {buffer for buffer, offset in self.loads if offset != self.stores[0].offset}
-        return [buffer for buffer, _ in self.loads if buffer not in elsewhere]
+    def overwritable(self) -> dict[Value, list[Value]]:
+        """For each result, the buffers that it may replace, which are read only where it is written."""
+        offsets: dict[Value, set[Size]] = {}
+        for buffer, offset in self.loads:
+            offsets.setdefault(buffer, set()).add(offset)
+        result = {}
+        for store in self.stores:
+            if store.buffer in self.placement.updates:
+                old = self.placement.updates[store.buffer]
+                result[store.buffer] = [old] if offsets.get(old, set()) <= {store.offset} else []
+            elif len(self.stores) == 1 and store.address.on_columns:
+                # With one store, no thread writes before all that read the element are done with it.
+                result[store.buffer] = [buffer for buffer in offsets if offsets[buffer] == {store.offset}]
+        return result
 
     def value_at(self, value: Value, at: Shape, guards: Guards = ()) -> Term:
         if guards and all(map(within, at, value.shape)):

@@ -51,7 +51,8 @@ class Kernel(Region):
         self.domain = self.fixed_domain or Domain(1, members[0].count)
         own = {value for root in self.roots for value in root.outputs}
         self.reads = {buffer: None for buffer, _ in self._loads(self.domain) if buffer not in own}
-        self.reads.update((root.inputs[0], None) for root in self.roots if root.prim is P.scatter)
+        scatters = (root for root in self.roots if root.prim is P.scatter)
+        self.reads.update((self.placement.buffer_of(root.inputs[0]), None) for root in scatters)
 
     @functools.cached_property
     def nodes(self) -> Sequence[Node]:
@@ -107,7 +108,7 @@ class Kernel(Region):
         self.variant = functools.partial(write_kernel, self.name, body)
         self.schedules = [schedule, *tuning.neighbours(schedule)]
         self.generated = self.variant(schedule)
-        self._overwritable = [] if schedule.looped else body.overwritable()
+        self._overwritable = {} if schedule.looped or schedule.strips else body.overwritable()
 
     def _body(self, domain: Domain, needed: Collection[Value], looped: bool = False) -> Body:
         body = Body(self.placement, domain, looped)
@@ -121,8 +122,10 @@ class Kernel(Region):
         results = [value for root in self.roots for value in root.outputs if value in generated.buffers]
         for value in results:
             if scatter := value.made_by(P.scatter):
-                self._start_from(scatter.inputs[0], value, writer)
-            elif not any(writer.take_over(value, source) for source in self._overwritable):
+                home = self.placement.buffer_of(scatter.inputs[0])
+                is_read = any(buffer is home for buffer, _ in self._loads(self.domain))
+                writer.start_from(value, scatter.inputs[0], may_overwrite=not is_read)
+            elif not any(writer.take_over(value, source) for source in self._overwritable.get(value, ())):
                 writer.allocate(value)
         scalars = [writer.literal(size) for size in generated.sizes]
         scalars += [f"{writer.name(value)}.item()" for value in generated.host_scalars]
@@ -137,13 +140,6 @@ class Kernel(Region):
         if traits:
             arguments.append(writer.once(traits, "traits"))
         writer.attempt(self, self.launcher, self.name, ", ".join(arguments), results)
-
-    def _start_from(self, base: Value, result: Value, writer: FunctionWriter) -> None:
-        """A scatter updates its base in place, or else a copy of it."""
-        buffers = self.placement.buffers
-        reads_base = any(buffer is base for buffer, _ in self._loads(self.domain))
-        if reads_base or buffers[base] != buffers[result] or not writer.take_over(result, base):
-            writer.line(f"{writer.allocate(result)}.copy_({writer.operand(base)})")
 
 
 def _misfit(members: Sequence[Root], domain: Domain) -> str | None:

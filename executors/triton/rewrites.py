@@ -20,9 +20,9 @@ def prepare(
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         if node in owned and node.prim is P.scatter:
-            # The kernel updates its base in place, so the base needs a buffer of its own.
+            # The kernel updates its base in place, so a base that is not in memory anyway gets a buffer.
             base, *rest = operands
-            if not (base.made_by(P.matmul) or base.made_by(P.write_rows)):
+            if not _is_in_memory(base):
                 base = P.copy(base, strides=row_major_strides(base.shape))
             return [P.scatter(base, *rest, **node.params)]
         if node in owned and node.prim.kind is Kind.REDUCTION:
@@ -30,6 +30,12 @@ def prepare(
         return None
 
     return rewrite(program, rule)
+
+
+def _is_in_memory(base: Value) -> bool:
+    while turn := base.made_by(P.permute):
+        base = turn.inputs[0]
+    return base.node is None or base.node.prim in (P.matmul, P.write_rows)
 
 
 def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> list[Value] | None:

@@ -263,6 +263,8 @@ class _Printer:
 
     def _store_all(self, stores: Sequence[Store], also: Sequence[Store] = ()) -> None:
         self._define(self._undefined([*stores, *also]))
+        if any(store.buffer in self.body.placement.updates for store in stores):
+            self._line("tl.debug_barrier()")  # Another thread may still have to read the old value.
         for store in stores:
             # A scatter may send every element to one address, or ignore a direction of the tile.
             spans = self._joined(store.address, store.value)

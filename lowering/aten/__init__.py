@@ -9,7 +9,10 @@ from fusionbackend.lowering.aten import (
     movement,
     norms,
     pointwise,
+    pooling,
     reductions,
+    searches,
+    special,
     views,
 )
 from fusionbackend.lowering.aten.decomposed import DECOMPOSED

@@ -46,8 +46,7 @@ class _AdvancedIndex:
         shape = P.broadcast_shape([index.shape for index in given.values()])
         self.indices = []
         for dim, index in given.items():
-            index = _index(call, index)
-            self.indices.append(P.broadcast_to(P.where(P.lt(index, 0), index + x.shape[dim], index), shape))
+            self.indices.append(P.broadcast_to(_from_start(call, index, x.shape[dim]), shape))
         self.source = P.move_dims(x, first=self.dims)
         self.shape: Shape = shape + self.source.shape[len(given) :]
         # Adjacent indexed dimensions leave the result's in their place; others send them to the front.
@@ -114,8 +113,10 @@ def index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> V
 
 @lowers(aten.gather.default)
 def gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    if sparse_grad or index.numel == 0:
-        raise Unsupported("has a sparse gradient or an empty index")
+    if sparse_grad:
+        raise Unsupported("has a sparse gradient")
+    if index.numel == 0:
+        return P.reshape(P.narrow(P.reshape(x, shape=(x.numel,)), 0, 0, 0), shape=call.out.shape)
     return P.take_along(at_least_1d(x), at_least_1d(_index(call, index)), axis(x, dim))
 
 
@@ -139,3 +140,22 @@ def scatter(call: Call, x: Value, dim: int, index: Value, source: Any) -> Value:
 @lowers(aten.scatter_add.default)
 def scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _scatter_elements(call, x, dim, index, source, accumulate=True)
+
+
+def _from_start(call: Call, index: Value, size: Size) -> Value:
+    index = _index(call, index)
+    return P.where(P.lt(index, 0), index + size, index)
+
+
+@lowers(aten.take.default)
+def take(call: Call, x: Value, index: Value) -> Value:
+    return P.gather(P.reshape(x, shape=(x.numel,)), _from_start(call, index, x.numel))
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(call: Call, x: Value, dim: int, index: Value, value: Any) -> Value:
+    x, dim = at_least_1d(x), axis(x, dim)
+    index = at_least_1d(_from_start(call, index, x.shape[dim]))
+    marks = P.scatter(P.full_like(index, 0, (x.shape[dim],)), P.full_like(index, 1), index, accumulate=False)
+    chosen = P.reshape(P.ne(marks, 0), shape=P.positions(x, dim).shape)
+    return P.where(chosen, call.stored(value), x)

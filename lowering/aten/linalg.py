@@ -18,7 +18,7 @@ def _as_matrices(a: Value, b: Value) -> tuple[Value, Value]:
     )
 
 
-@lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+@lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten.vdot.default)
 def matmul(call: Call, a: Value, b: Value) -> Value:
     return P.matmul(*_as_matrices(a, b))
 
@@ -35,6 +35,21 @@ def addmm(call: Call, addend: Value, a: Value, b: Value, beta: Any = 1, alpha: A
     if beta == 0:  # The addend is then ignored, NaNs and all.
         return P.overwrite(scaled, P.widen(addend)) if a.dtype.is_floating_point else scaled
     return scaled + P.widen(addend) * call.wide(beta)
+
+
+@lowers(aten.addbmm.default)
+def addbmm(call: Call, addend: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    count, rows, inner = a.shape
+    side_by_side = P.reshape(P.transpose(a, 0, 1), shape=(rows, count * inner))
+    return addmm(call, addend, side_by_side, P.reshape(b, shape=(count * inner, b.shape[2])), beta, alpha)
+
+
+@lowers(aten.addr.default)
+def addr(call: Call, addend: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    if not call.out.dtype.is_floating_point:
+        raise Unsupported("takes integers")
+    outer = P.reshape(call.wide(a), shape=(a.numel, 1)) * call.wide(b) * call.wide(alpha)
+    return P.overwrite(outer, call.wide(addend)) if beta == 0 else outer + call.wide(addend) * call.wide(beta)
 
 
 @lowers(aten.convolution.default)

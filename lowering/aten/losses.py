@@ -67,3 +67,8 @@ def logistic_loss(
         log_likelihood = log_likelihood * ((P.stop_gradient(call.wide(pos_weight)) - 1) * target + 1)
     losses = (1 - target) * x - log_likelihood
     return _reduce(losses * P.stop_gradient(call.wide(weight)) if weight else losses, reduction)
+
+
+@lowers(aten.soft_margin_loss.default)
+def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN) -> Value:
+    return _reduce(P.log1p(P.exp(-(call.wide(x) * call.wide(target)))), reduction)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import maximum, mod
-from fusionbackend.lowering.aten.registry import Call, aten, axis, lowers
+from fusionbackend.lowering.aten.registry import Call, aten, axis, lowers, static
 from fusionbackend.lowering.aten.views import from_start, slice_start
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.sizes import Size
@@ -91,3 +91,17 @@ def select_scatter(call: Call, x: Value, update: Value, dim: int, index: Size) -
     dim = axis(x, dim)
     row = P.reshape(call.cast(update), shape=P.replaced(x.shape, dim, 1))
     return P.splice(x, row, dim=dim, start=from_start(index, x.shape[dim]), step=1)
+
+
+@lowers(aten.diagonal_scatter.default)
+def diagonal_scatter(
+    call: Call, x: Value, update: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Value:
+    last = (axis(x, dim1), axis(x, dim2))
+    order = (*(dim for dim in range(x.rank) if dim not in last), *last)
+    moved = P.permute(x, dims=order)
+    *batch, rows, columns = moved.shape
+    start = offset if static(offset) >= 0 else -offset * columns
+    flat = P.reshape(moved, shape=(*batch, rows * columns))
+    written = P.splice(flat, call.cast(update), dim=len(batch), start=start, step=columns + 1)
+    return P.permute(P.reshape(written, shape=moved.shape), dims=P.inverse_permutation(order))

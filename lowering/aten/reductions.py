@@ -35,6 +35,17 @@ def sum(call: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any
     return P.sum(wide if wide.dtype.is_floating_point else P.convert(wide, torch.int64), dims=_dims(x, dim))
 
 
+@lowers(aten.nansum.default)
+def nansum(call: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return sum(call, P.where(P.isnan(x), 0, x), dim)
+
+
+@lowers(aten.prod.default, aten.prod.dim_int)
+def prod(call: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    x = call.wide(P.reshape(x, shape=(x.numel,)) if dim is None else at_least_1d(x))
+    return P.prod(x, dim=axis(x, dim or 0))
+
+
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(call: Call, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     return P.mean(call.wide(x), _dims(x, dim))
@@ -54,6 +65,11 @@ def amax(call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 @lowers(aten.amin.default)
 def amin(call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     return _extreme(P.amin, x, _dims(x, dim))
+
+
+@lowers(aten.aminmax.default)
+def aminmax(call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(call, x, dim), amax(call, x, dim)
 
 
 def _is_extreme(x: Value, extreme: Value) -> Value:
@@ -144,11 +160,27 @@ def vector_norm(
     x, dims = call.wide(x), _dims(x, dim)
     if abs(static(ord)) == float("inf"):
         return _extreme(P.amax if ord > 0 else P.amin, P.abs(x), dims)
-    if ord < 1:
-        raise Unsupported("is a norm of order below 1")
+    if ord == 0:
+        count = P.sum(P.convert(P.ne(x, 0), x.dtype), dims=dims)
+        return P.overwrite(count, P.sum(x, dims=dims))
+    if ord < 1:  # A zero gets no gradient.
+        is_zero = P.eq(x, 0)
+        powers = P.pow(P.where(is_zero, 1, P.abs(x)), ord)
+        total = P.sum(P.where(is_zero, 0 if ord > 0 else float("inf"), powers), dims=dims)
+        return _root(total, ord)
     if ord == 1:
         return P.sum(P.abs(x), dims=dims)
     return _root(P.sum(x * x if ord == 2 else P.pow(P.abs(x), ord), dims=dims), ord)
+
+
+@lowers(aten.norm.ScalarOpt_dim, aten.norm.Scalar)
+def norm(call: Call, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Value:
+    return vector_norm(call, x, 2 if ord is None else ord, dim)
+
+
+@lowers(aten.dist.default)
+def dist(call: Call, a: Value, b: Value, ord: Any = 2) -> Value:
+    return vector_norm(call, call.cast(a) - call.cast(b), ord)
 
 
 @lowers(aten.logsumexp.default)

@@ -5,9 +5,10 @@ from typing import Any
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import maximum, minimum, nonnegative
-from fusionbackend.lowering.aten.registry import Call, aten, axis, lowers, static
+from fusionbackend.lowering.aten.registry import LOWERINGS, VIEWS, Call, aten, axis, lowers, static
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.sizes import Size, hint
+from fusionbackend.lowering.torch_internals import OpOverload
 
 
 @lowers(
@@ -112,3 +113,19 @@ def unfold(call: Call, x: Value, dim: int, size: Size, step: Size) -> Value:
     starts = P.reshape(P.iota(x.builder, call.out.shape[dim], x.device), shape=(call.out.shape[dim], 1))
     windows = P.gather(P.move_dims(x, first=(dim,)), starts * step + P.iota(x.builder, size, x.device))
     return P.permute(windows, dims=(*range(2, dim + 2), 0, *range(dim + 2, x.rank + 1), 1))
+
+
+def _lower_copy_of(view: OpOverload) -> None:
+    packet = getattr(aten, f"{view.overloadpacket.__name__}_copy", None)
+    if packet is not None and (overload := view.__name__.partition(".")[2]) in packet.overloads():
+        lowers(getattr(packet, overload))(LOWERINGS[view])
+
+
+for _view in list(VIEWS):
+    if _view is not aten.detach.default:
+        _lower_copy_of(_view)
+
+
+@lowers(aten.narrow_copy.default)
+def narrow_copy(call: Call, x: Value, dim: int, start: Size, length: Size) -> Value:
+    return P.narrow(x, axis(x, dim), from_start(start, x.shape[axis(x, dim)]), length)

@@ -25,6 +25,7 @@ from fusionbackend.lowering.prims.pointwise import (
     cosh,
     div,
     eq,
+    equate,
     erf,
     erfc,
     exp,
@@ -68,6 +69,7 @@ from fusionbackend.lowering.prims.pointwise import (
     where,
     widen,
 )
+from fusionbackend.lowering.prims.pooling import pool, pool_backward
 from fusionbackend.lowering.prims.reductions import (
     amax,
     amin,
@@ -92,6 +94,7 @@ from fusionbackend.lowering.prims.sources import (
     uniform,
     uninitialised,
 )
+from fusionbackend.lowering.prims.special import erfinv, lgamma, look_up, lookup, polygamma, prod
 from fusionbackend.lowering.prims.views import (
     Strided,
     View,

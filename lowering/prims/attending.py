@@ -62,6 +62,9 @@ class AttentionBackward(Primitive):
     def reference(self, *operands: torch.Tensor, **settings: Any) -> Sequence[torch.Tensor]:
         return attention_kernels.backward(*operands, **settings)
 
+    def vjp(self, *_: Any, **settings: Any) -> list[Value | None]:
+        raise Unsupported("fused attention has no second derivative, as in eager; use SDPBackend.MATH")
+
 
 def attended(node: Node) -> Sequence[Value]:
     """The query, key, value and extras of an attention node, forward or backward."""

@@ -6,7 +6,17 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.arithmetic import within
-from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require, same_shape
+from fusionbackend.lowering.ir import (
+    Kind,
+    Node,
+    Primal,
+    Primitive,
+    TensorType,
+    Update,
+    Value,
+    require,
+    same_shape,
+)
 from fusionbackend.lowering.sizes import Shape, Size, hint
 
 
@@ -103,7 +113,7 @@ def _is_shifted_row(x: Value, dim: int) -> bool:
     return shift is not None and shift.inputs[0].shape[dim] == 1
 
 
-class Scatter(Primitive):
+class Scatter(Update):
     """`base` after `base[i, j, ...] = updates`, or `+=` with every repeat counted.
 
     A sum in low precision may have only one update for each element that is not zero.
@@ -118,11 +128,10 @@ class Scatter(Primitive):
         require(fits, "the updates do not fit")
         return base
 
-    def reference(
+    def update(
         self, base: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, accumulate: bool
-    ) -> torch.Tensor:
-        result = base.clone(memory_format=torch.contiguous_format)
-        return result.index_put_(_without_wrapping(base, indices), updates, accumulate)
+    ) -> None:
+        base.index_put_(_without_wrapping(base, indices), updates, accumulate)
 
     def vjp(self, primal: Primal, g: Value, accumulate: bool) -> list[Value | None]:
         _, updates, *indices = primal.inputs

@@ -1,6 +1,5 @@
 """Matrix products and convolutions, which libraries run."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from fusionbackend.lowering.ir import (
     Primal,
     Primitive,
     TensorType,
+    Update,
     Value,
     require,
     same_shape,
@@ -59,7 +59,7 @@ class Matmul(Primitive):
         ]
 
 
-class WriteRows(Primitive):
+class WriteRows(Update):
     """`base` with rows from `start` on replaced by a matrix, or by the product of two."""
 
     kind = Kind.LIBRARY
@@ -68,8 +68,12 @@ class WriteRows(Primitive):
         rows = matmul.infer(*factors) if len(factors) == 2 else factors[0]
         return P.splice.infer(base, rows, 0, start, 1)
 
-    def reference(self, base: torch.Tensor, *factors: torch.Tensor, start: int) -> torch.Tensor:
-        return P.splice.reference(base, functools.reduce(torch.mm, factors), 0, start, 1)
+    def update(self, base: torch.Tensor, *factors: torch.Tensor, start: int) -> None:
+        rows = base.narrow(0, start, len(factors[0]))
+        if len(factors) == 2:
+            torch.mm(factors[0], factors[1], out=rows)
+        else:
+            rows.copy_(factors[0])
 
     def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
         return (), ()
@@ -112,6 +116,19 @@ class ConvolutionBackward(Primitive):
     ) -> torch.Tensor:
         wanted = [operand == 0, operand == 1, False]
         return torch.ops.aten.convolution_backward(g, *operands, None, *settings, wanted)[operand]
+
+    def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
+        return (node.inputs[0], node.inputs[2 - node.params["operand"]]), node.outputs
+
+    def vjp(self, primal: Primal, h: Value, operand: int, settings: Any) -> list[Value | None]:
+        """It is linear in the cotangent, and in the operand that it is not the gradient of."""
+        g, *factors = primal.inputs
+        factors[operand] = h
+        other = convolution_backward(g, *factors, operand=1 - operand, settings=settings)
+        return [
+            convolution(*factors, shape=g.shape, settings=settings),
+            *((other, None) if operand else (None, other)),
+        ]
 
 
 matmul = Matmul("matmul")

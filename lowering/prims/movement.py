@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Value, require, same_type
+from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Update, Value, require, same_type
 from fusionbackend.lowering.prims.views import replaced
 from fusionbackend.lowering.sizes import Shape, Size, total
 
@@ -41,7 +41,7 @@ class Cat(Primitive):
         return cat(*filled, dim=dim) if len(filled) < len(pieces) else None
 
 
-class Splice(Primitive):
+class Splice(Update):
     """`base` with a slice replaced by `update`. Padding is a splice into a constant."""
 
     kind = Kind.MOVEMENT
@@ -51,12 +51,8 @@ class Splice(Primitive):
         P.narrow.infer(base, dim, start, update.shape[dim], step)
         return base
 
-    def reference(
-        self, base: torch.Tensor, update: torch.Tensor, dim: int, start: int, step: int
-    ) -> torch.Tensor:
-        result = base.clone(memory_format=torch.contiguous_format)
-        P.narrow.reference(result, dim, start, update.shape[dim], step).copy_(update)
-        return result
+    def update(self, base: torch.Tensor, update: torch.Tensor, dim: int, start: int, step: int) -> None:
+        P.narrow.reference(base, dim, start, update.shape[dim], step).copy_(update)
 
     def vjp(self, primal: Primal, g: Value, dim: int, start: Size, step: Size) -> list[Value]:
         update = primal.inputs[1]

@@ -213,6 +213,8 @@ stop_gradient = StopGradient("stop_gradient", _first, _zero)
 # `overwrite(new, old)` is a write that autograd sees; `revalue(new, old)` is one hidden from it.
 overwrite = GradientMarker("overwrite", _first, _same, _zero)
 revalue = GradientMarker("revalue", _first, _zero, _same)
+# A `revalue` of equal operands, so that whatever needs the second's value can read the first.
+equate = GradientMarker("equate", _first, _zero, _same)
 
 add = WithIdentity("add", torch.add, _same, _same, identity=_integer_zero, commutes=True)
 sub = WithIdentity("sub", torch.sub, _same, lambda g, *_: -g, identity=_integer_zero, commutes=False)

@@ -7,8 +7,6 @@ import pytest
 import torch
 from harness import only_graph
 
-from fusionbackend import FusionBackendError
-
 
 def pass_names():
     return [compiled.name for compiled in only_graph().subgraphs[0].passes]
@@ -95,12 +93,6 @@ def test_a_saved_output_is_freed_without_the_garbage_collector(cpu):
         assert output() is None
     finally:
         gc.enable()
-
-
-def test_create_graph_is_refused_and_not_silently_wrong(cpu):
-    x = cpu.randn(3)
-    with pytest.raises(FusionBackendError, match="create_graph"):
-        torch.autograd.grad(cpu.compile(lambda x: (x**3).sum())(x), x, create_graph=True)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -1,6 +1,6 @@
 """Seeded random programs of views, writes, joins, gathers and reductions, against eager.
 
-Set RANDOM_PROGRAMS to run more of them.
+`--long` runs many more, and RANDOM_PROGRAMS says how many.
 """
 
 import os
@@ -11,6 +11,10 @@ import torch
 import torch.nn.functional as F
 from harness import only_graph
 
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.long] * (seed >= 16))
+    for seed in range(int(os.environ.get("RANDOM_PROGRAMS", "200")))
+]
 SIZES = [1, 2, 3, 4, 5, 6, 8, 16, 17, 33, 70]
 
 
@@ -49,6 +53,7 @@ def random_statement(rng, names, values):
             f"{a} @ {b}.mT * 0.1",
             f"{a}{part}.mul_(0.5).add_(1)",
             f"{a}{part}.copy_({b}.sum().cos())",
+            f"{a} * state.mul_(0.5).add_({b}.detach().sum().sin())[0].clone()",
         ]
     )
 
@@ -58,7 +63,12 @@ def random_program(rng, inputs):
     lines, names = ["a = x * 1", "b = y * 1"], ["a", "b"]
 
     def run(lines):
-        values = {"torch": torch, "F": F, **dict(zip(("x", "y", "index"), inputs))}
+        values = {
+            "torch": torch,
+            "F": F,
+            **dict(zip(("x", "y", "index"), inputs)),
+            "state": inputs[3].clone(),
+        }
         exec("\n".join(lines), values)
         return values
 
@@ -69,22 +79,25 @@ def random_program(rng, inputs):
         try:
             trial = run([*lines, line])
             torch.autograd.grad(sum(trial[each].sum() for each in [*names, name]), inputs[:2])
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ZeroDivisionError):
             continue
         written_twice = "_(" in line and 0 in trial[name].stride()
         if trial[name].numel() <= 4000 and not written_twice and len(names) < 14:
             lines, names, values = [*lines, line], [*names, name], trial
     returned = ", ".join([names[-1], *rng.sample(names, 3)])
-    return "\n    ".join(["def program(x, y, index):", *lines, f"return {returned}"])
+    return "\n    ".join(["def program(x, y, index, state):", *lines, f"return {returned}"])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", "16"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(target, seed):
     rng = random.Random(seed)
     shape = [rng.choice(SIZES[:7]), rng.choice(SIZES), rng.choice(SIZES[:9])][rng.randrange(2) :]
+    if seed % 8 == 7:
+        shape[rng.randrange(len(shape))] = 0
     x = target.randn(*shape, dtype=torch.float64)
     y = target.randn(*reversed(shape), dtype=torch.float64, grad=False)
     inputs = x, y.permute(*reversed(range(y.dim()))).requires_grad_(), target.randint(0, 100, 5)
+    inputs += (target.randn(3, dtype=torch.float64, grad=False),)
     source, namespace = random_program(rng, inputs), {"torch": torch, "F": F}
     print(source)
     exec(source, namespace)

@@ -25,10 +25,10 @@ def projection_operands(target, bias=True, dtype=torch.float32):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
-def test_siblings_become_one_matmul(target, bias, dynamic):
-    x, *weights = projection_operands(target, bias)
+def test_siblings_become_one_matmul(fuser, bias, dynamic):
+    x, *weights = projection_operands(fuser, bias)
     weights = list(map(torch.nn.Parameter, weights))
-    compiled = target.compile(projections, dynamic=dynamic)
+    compiled = fuser.compile(projections, dynamic=dynamic)
     got, want = (
         (outputs, torch.autograd.grad(outputs, [x, *weights], outputs))
         for outputs in (compiled(x, *weights), projections(x, *weights))
@@ -38,20 +38,20 @@ def test_siblings_become_one_matmul(target, bias, dynamic):
     assert launches("matmul") == [1, 2]
 
 
-def test_a_sibling_without_a_cotangent_gets_no_gradient(target):
-    operands = projection_operands(target)
+def test_a_sibling_without_a_cotangent_gets_no_gradient(fuser):
+    operands = projection_operands(fuser)
     got, want = (
         torch.autograd.grad(call(*operands)[1].sum(), operands, allow_unused=True)
-        for call in (target.compile(projections), projections)
+        for call in (fuser.compile(projections), projections)
     )
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
     assert [gradient is None for gradient in got] == [False, True, False, True, True, False, True]
 
 
-def test_frozen_weights_are_not_merged_with_trained_ones(target):
-    operands = projection_operands(target, bias=False)
+def test_frozen_weights_are_not_merged_with_trained_ones(fuser):
+    operands = projection_operands(fuser, bias=False)
     operands[1].requires_grad_(False)
-    target.check(projections, *operands, tolerance={"rtol": 1e-4, "atol": 1e-3})
+    fuser.check(projections, *operands, tolerance={"rtol": 1e-4, "atol": 1e-3})
     assert launches("matmul")[0] == 2
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import peak_bytes
 
 
 def write_through_views(x, y):
@@ -156,3 +157,50 @@ def test_changing_a_tensor_that_backward_needs_is_an_error(target, victim):
     (x if victim == "input" else y).add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         z.sum().backward()
+
+
+@pytest.mark.parametrize("executors", ["triton", "torch"])
+def test_a_static_cache_is_updated_in_place(triton, executors):
+    def decode(cache, position, key):
+        cache.index_copy_(2, position, key)
+        return key @ cache.mT
+
+    cache, key = triton.randn(1, 2, 512, 64, grad=False), triton.randn(1, 2, 1, 64, grad=False)
+    compiled, position = triton.compile(decode, executors=executors), triton.tensor([7])
+    triton.check(decode, cache, position, key, compiled=compiled, tolerance={"rtol": 1e-3, "atol": 1e-3})
+    version = cache._version
+    assert peak_bytes(lambda: compiled(cache, position, key), triton.device) < cache.nbytes / 8
+    assert torch.equal(cache[:, :, 7:8], key)
+    assert cache._version > version
+
+
+def test_elementwise_writes_need_no_second_tensor(triton):
+    def step(weight, average, gradient):
+        average.lerp_(gradient, 0.1)
+        weight.sub_(average, alpha=0.5)
+
+    tensors, compiled = [triton.randn(300, 50, grad=False) for _ in range(3)], triton.compile(step)
+    triton.check(step, *tensors, compiled=compiled)
+    assert peak_bytes(lambda: compiled(*tensors), triton.device) < tensors[0].nbytes / 8
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.copy_(x.flip(0) + x.T),
+        lambda x, y: (x.sub_(x[0].clone()), y.mul_(x.sum())),
+        lambda x, y: (old := x.clone(), x.copy_(y), y.copy_(old))[1:],
+        lambda x, y: (old := x * 1, x.add_(1), (x @ y) * old)[2],
+        lambda x, y: (x.sub_(x.mean(1, keepdim=True)), y[0].copy_(y.sum(0))),
+    ],
+)
+def test_a_write_never_spoils_a_value_that_is_still_to_be_read(fuser, function):
+    fuser.check(function, *(fuser.randn(70, 70, dtype=torch.float64, grad=False) for _ in range(2)))
+
+
+def test_a_value_that_backward_needs_survives_the_next_write(triton):
+    function = lambda x, state: x @ state.add_(1)  # noqa: E731
+    compiled, x, state = triton.compile(function), triton.randn(3, 4), triton.randn(4, 4, grad=False)
+    output, seen = compiled(x, state), state.clone()
+    compiled(x, state)
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), x)[0], torch.ones_like(x) @ seen.T)

@@ -57,6 +57,28 @@ FUNCTIONS = {
         x.repeat_interleave(2, 0),
     ),
     "scatters": lambda x, y, w: (x.select_scatter(w, 0, -1), x.slice_scatter(y[:, :3], 1, 1, step=2)),
+    "pooling": lambda x, y, w: (
+        F.max_pool2d(x[None], 3, 2, 1),
+        F.avg_pool2d(y[None], 2, ceil_mode=True),
+        *F.adaptive_max_pool1d(x, 4, return_indices=True),
+        F.adaptive_avg_pool2d(y[None], (3, 4)),
+    ),
+    "edge pads": lambda x, y, w: (F.pad(x, (2, 3), "reflect"), F.pad(y[None], (-1, 2, 3, 0), "replicate")),
+    "ranks": lambda x, y, w: (*x.kthvalue(2), *y.median(0), *x.cummax(1), torch.bucketize(x, w.sort()[0])),
+    "rarer functions": lambda x, y, w: (
+        x.hypot(y),
+        x.logaddexp(w),
+        x.xlogy(y.abs()),
+        x.copysign(y),
+        x.sinc(),
+        y.prod(1),
+        w.abs().lgamma(),
+    ),
+    "list ops": lambda x, y, w: (
+        *torch._foreach_mul([x, w], [2, 3]),
+        *torch._foreach_norm([x, w]),
+        *torch._foreach_addcmul([x], [y], [y], 0.5),
+    ),
     "factories": lambda x, y, w: (
         x + torch.arange(6, device=x.device),
         torch.arange(0.5, 2, 0.25, device=x.device),

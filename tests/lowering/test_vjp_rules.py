@@ -20,12 +20,20 @@ def fixed(values):
 ANY, POSITIVE, UNIT = real(2, 3), real(2, 3, low=0.5), real(2, 3, low=-0.9, high=0.9)
 ROWS, COLUMNS = fixed([2, 0, 2]), fixed([1, 3, 1])
 CONVOLUTION = ((2, 1), (1, 0), (1, 1), False, (0, 0), 2)
+POOLS = {
+    "_adaptive_avg_pool2d": ((2, 2),),
+    "max_pool2d_with_indices": ((3, 2), (2, 2), (0, 0), (1, 1), False),
+}
 HEADS = real(1, 2, 5, 8)
 
 
 def _attention(q, k, v, *bias, causal=False):
     settings = {"kernel": "cpu", "dropout": 0.0, "causal": causal, "window": None, "scale": 0.4}
     return P.attention(q, k, v, *map(P.stop_gradient, bias), extras=("bias",) * len(bias), **settings)
+
+
+def _pool(x, op):
+    return x.builder.apply(P.pool, [x], {"op": op, "shape": (1, 2, 2, 2), "settings": POOLS[op]})
 
 
 def _log_sum_exp(x):
@@ -52,6 +60,7 @@ CASES = [
     ("overwrite", P.overwrite, [ANY, ANY]),
     # Its gradient is that of the second operand, so both must be equal for differences to see it.
     ("revalue", lambda x: P.revalue(x * x, P.pow(x, 2)), [POSITIVE]),
+    ("equate", lambda x: P.equate(x * x, P.pow(x, 2)), [POSITIVE]),
     ("convert", lambda x: P.convert(P.convert(x, torch.float32), torch.float64), [ANY]),
     ("transfer", lambda x: x.builder.append(P.transfer, [x], {"device": x.device})[0], [ANY]),
     ("copy", lambda x: P.copy(x, strides=(1, 2)), [ANY]),
@@ -79,6 +88,27 @@ CASES = [
         lambda *args: P.convolution(*args, shape=(1, 4, 3, 3), settings=CONVOLUTION),
         [real(1, 2, 5, 4), real(4, 1, 3, 2), real(4)],
     ),
+    *(
+        (
+            "convolution_backward",
+            lambda *args, at=at: P.convolution_backward(*args, operand=at, settings=CONVOLUTION),
+            [real(1, 4, 3, 3), real(1, 2, 5, 4), real(4, 1, 3, 2)],
+        )
+        for at in (0, 1)
+    ),
+    *(("pool", lambda x, op=op: _pool(x, op)[0], [real(1, 2, 5, 4)]) for op in POOLS),
+    *(
+        (
+            "pool_backward",
+            lambda g, x, op=op: P.pool_backward(g, x, *_pool(x, op)[1:], op=op, settings=POOLS[op]),
+            [real(1, 2, 2, 2), real(1, 2, 5, 4)],
+        )
+        for op in POOLS
+    ),
+    ("erfinv", P.erfinv, [UNIT]),
+    ("lgamma", P.lgamma, [POSITIVE]),
+    ("polygamma", lambda x: P.polygamma(x, order=2), [POSITIVE]),
+    ("prod", lambda x: P.prod(x, dim=1), [lambda: real(3, 3)() * torch.ones(3, 3).tril()]),
     ("attention", lambda *args: _attention(*args, causal=True), [HEADS] * 3),
     ("attention", lambda q, k, v: _attention(q, k, v, P.full_like(q, 0.5, (1, 2, 5, 5))), [HEADS] * 3),
 ]
@@ -119,15 +149,17 @@ def test_rule_matches_finite_differences(name, function, makers):
                 flat[index] = original + sign * step
                 expected[index] += sign * (run(forward, tensors)[output] * cotangent).sum() / (2 * step)
             flat[index] = original
-        torch.testing.assert_close(gradients[source].reshape(-1), expected, rtol=tolerance, atol=tolerance)
+        gradient = gradients[source].reshape(-1) if source in gradients else torch.zeros_like(flat)
+        torch.testing.assert_close(gradient, expected, rtol=tolerance, atol=tolerance)
 
 
 def test_every_rule_has_a_case():
     def has_rule(prim):
         return bool(prim.partials) if isinstance(prim, P.Pointwise) else type(prim).vjp is not Primitive.vjp
 
-    with_rules = {name for name, prim in PRIMITIVES.items() if has_rule(prim)} | {"convert"}
-    assert with_rules - {"stop_gradient"} == {case[0] for case in CASES}
+    with_rules = {name for name, prim in PRIMITIVES.items() if has_rule(prim)} | {"convert", "polygamma"}
+    # The rule of attention's backward only says that there is none.
+    assert with_rules - {"stop_gradient", "attention_backward"} == {case[0] for case in CASES}
 
 
 def test_no_gradient_passes_stop_gradient():

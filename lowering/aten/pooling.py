@@ -1,0 +1,53 @@
+"""Pooling, and other ops on neighbourhoods of an image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.aten.registry import Call, aten, lowers, static
+from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.sizes import Size
+from fusionbackend.lowering.torch_internals import OpOverload, schema_of
+
+
+def _lower_pooling(op: OpOverload) -> None:
+    parameters = schema_of(op).arguments[1:]
+
+    @lowers(op)
+    def pool(call: Call, x: Value, *given: Any) -> Sequence[Value]:
+        # The backward ops have no defaults.
+        settings = [*given, *(parameter.default_value for parameter in parameters[len(given) :])]
+        fixed = tuple(tuple(item) if isinstance(item, list) else item for item in settings)
+        params = {"op": op.overloadpacket.__name__, "shape": call.out.shape, "settings": fixed}
+        return call.builder.apply(P.pool, [x], params)
+
+
+for _rank in "23":
+    for _name in ("avg_pool{}d", "_adaptive_avg_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d"):
+        _lower_pooling(getattr(aten, _name.format(_rank)).default)
+
+
+def _resampled(call: Call, x: Value, widths: Sequence[Size], source_of: Any) -> Value:
+    x = P.widen(x)
+    for dim, before in zip(reversed(range(x.rank)), widths[::2]):
+        positions = P.iota(call.builder, call.out.shape[dim], x.device) - before
+        rows = P.gather(P.move_dims(x, first=(dim,)), source_of(positions, x.shape[dim] - 1))
+        x = P.permute(rows, dims=(*range(1, dim + 1), 0, *range(dim + 1, x.rank)))
+    return x
+
+
+@lowers(aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default)
+def reflection_pad(call: Call, x: Value, widths: Sequence[Size]) -> Value:
+    return _resampled(call, x, widths, lambda at, last: P.sub(last, P.abs(P.sub(last, P.abs(at)))))
+
+
+@lowers(aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default)
+def replication_pad(call: Call, x: Value, widths: Sequence[Size]) -> Value:
+    return _resampled(call, x, widths, lambda at, last: P.minimum(P.maximum(at, 0), last))
+
+
+@lowers(aten.channel_shuffle.default)
+def channel_shuffle(call: Call, x: Value, groups: int) -> Value:
+    batch, channels, *rest = x.shape
+    grouped = P.reshape(x, shape=(batch, groups, static(channels) // static(groups), *rest))
+    return P.reshape(P.transpose(grouped, 1, 2), shape=x.shape)

@@ -1,0 +1,85 @@
+"""Rarer functions, which are left to torch's kernels and are never fused."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import fusionbackend.lowering.prims as P
+from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value
+from fusionbackend.lowering.prims.pointwise import Pointwise
+from fusionbackend.lowering.sizes import Shape
+
+
+class Special(Pointwise):
+    kind = Kind.LIBRARY
+
+
+class Polygamma(Special):
+    def vjp(self, primal: Primal, g: Value, **params: Any) -> list[Value]:
+        return [g * polygamma(primal.inputs[0], order=params["order"] + 1)]
+
+
+class Product(Primitive):
+    """The product along one dimension, which stays, with size 1."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, x: TensorType, dim: int) -> TensorType:
+        return x.with_shape(P.replaced(x.shape, dim, 1))
+
+    def reference(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+        return x.prod(dim, keepdim=True, dtype=x.dtype)
+
+    def vjp(self, primal: Primal, g: Value, dim: int) -> list[Value]:
+        (x,) = primal.inputs
+        is_zero = P.eq(x, 0)
+        nonzero, zeros, counted = (
+            P.where(is_zero, 1, x),
+            P.where(is_zero, x, 0),
+            P.convert(is_zero, torch.int64),
+        )
+        other_zeros = P.sum(counted, dims=(dim,)) - counted
+        # The one other zero is kept as a factor, for the sake of second derivatives.
+        factor = P.where(P.eq(other_zeros, 1), P.sum(zeros, dims=(dim,)) - zeros, 0)
+        return [g * (prod(nonzero, dim=dim) / nonzero) * P.where(P.eq(other_zeros, 0), 1, factor)]
+
+
+class Lookup(Primitive):
+    """One result of an ATen op that has no gradient: positions, counts or signs."""
+
+    kind = Kind.LIBRARY
+
+    def infer(
+        self, x: TensorType, *_: TensorType, shape: Shape, dtype: torch.dtype, **call: Any
+    ) -> TensorType:
+        return TensorType(shape, dtype, x.device)
+
+    def reference(
+        self, *tensors: torch.Tensor, op: str, arguments: Any, keywords: Any, result: int | None, **_: Any
+    ) -> torch.Tensor:
+        found = getattr(torch.ops.aten, op)(*tensors, *arguments, **dict(keywords))
+        return found if result is None else found[result]
+
+    def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
+        return (), ()
+
+
+erfinv = Special("erfinv", torch.erfinv, lambda g, y, x: math.sqrt(math.pi) / 2 * P.exp(y * y) * g)
+lgamma = Special("lgamma", torch.lgamma, lambda g, y, x: g * polygamma(x, order=0))
+polygamma: Polygamma = Polygamma("polygamma", lambda x, order: torch.polygamma(order, x))
+prod = Product("prod")
+lookup = Lookup("lookup")
+
+
+def look_up(
+    op: str,
+    tensors: Sequence[Value],
+    type: TensorType,
+    *arguments: Any,
+    result: int | None = None,
+    **keywords: Any,
+) -> Value:
+    call = {"op": op, "arguments": arguments, "keywords": tuple(keywords.items()), "result": result}
+    return lookup(*tensors, shape=type.shape, dtype=type.dtype, **call)

@@ -1,0 +1,99 @@
+"""Trains a small Qwen2 on several ranks, compiled and in eager, and checks that the two agree.
+
+torchrun --standalone --nproc-per-node 2 scripts/distributed.py
+"""
+
+import argparse
+import copy
+import os
+from typing import Any
+
+import demo
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import fusionbackend
+
+
+def data_parallel(model: Any, device: str, compiled: bool) -> Any:
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    return torch.compile(wrapped, backend="fusionbackend") if compiled else wrapped
+
+
+def fully_sharded(model: Any, device: str, compiled: bool) -> Any:
+    """Each layer is compiled, and gathers its weights outside its graph."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for layer in model.model.layers:
+        if compiled:
+            layer.compile(backend="fusionbackend")
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def tensor_parallel(model: Any, device: str, compiled: bool) -> Any:
+    """The ops on DTensors fall back, and the rest of each layer is compiled."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for layer in model.model.layers:
+        plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+        parallelize_module(layer.mlp, mesh, plan)
+        if compiled:
+            layer.compile(backend="fusionbackend")
+    return model
+
+
+STRATEGIES = {"ddp": data_parallel, "fsdp": fully_sharded, "tp": tensor_parallel}
+
+
+def train(model: Any, batches: torch.Tensor) -> list[torch.Tensor]:
+    """The losses, and then the trained weights."""
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, foreach=False), []
+    for ids in batches:
+        optimizer.zero_grad()
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    weights = (x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters())
+    return [torch.stack(losses), *weights]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--strategies", nargs="+", choices=list(STRATEGIES), default=list(STRATEGIES))
+    arguments = parser.parse_args()
+    if "RANK" not in os.environ:
+        parser.error("start this script with torchrun")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    for name in arguments.strategies:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        fusionbackend.clear_reports()
+        model: Any = demo.small_qwen2(device, hidden=192, layers=2)
+        # Ranks that share one model by its tensors must see the same batch.
+        torch.manual_seed(0 if name == "tp" else dist.get_rank())
+        batches = torch.randint(model.config.vocab_size, (8, 2, 16), device=device)
+        ours, eager = (
+            train(STRATEGIES[name](copy.deepcopy(model), device, flag), batches) for flag in (True, False)
+        )
+        torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-4)
+        graphs = fusionbackend.reports()
+        passes = [each for graph in graphs for subgraph in graph.subgraphs for each in subgraph.passes]
+        reasons = sorted({fallback.detail for graph in graphs for fallback in graph.fallbacks})
+        if dist.get_rank() == 0:
+            cached, replays = sum(each.cached for each in passes), sum(each.graph_replays for each in passes)
+            print(f"{name}: matches eager; {len(passes)} passes, {cached} cached, {replays} graph replays")
+            print(f"{name}: fallbacks: {'; '.join(reasons) or 'none'}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

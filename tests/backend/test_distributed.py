@@ -1,0 +1,45 @@
+"""DDP, FSDP2 and tensor parallelism, through the example that users start with torchrun."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "distributed.py"
+
+
+def torchrun(ranks, *arguments, **variables):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **variables}
+    launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [
+        sys.executable,
+        *launcher,
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        SCRIPT,
+        *arguments,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_two_gloo_ranks_match_eager():
+    text = torchrun(2, CUDA_VISIBLE_DEVICES="")
+    assert all(f"{name}: matches eager" in text for name in ("ddp", "fsdp", "tp"))
+    assert "ddp: fallbacks: none" in text
+    assert "fsdp: fallbacks: none" in text
+    assert re.search("tp: fallbacks: .*DTensor", text)
+
+
+@pytest.mark.gpu
+def test_nccl_with_cuda_graphs_and_the_cache(tmp_path):
+    settings = {"FUSIONBACKEND_CACHE_DIR": str(tmp_path), "FUSIONBACKEND_CUDAGRAPHS": "on"}
+    text = torchrun(1, "--strategies", "ddp", "fsdp", "ddp", **settings)
+    rows = [tuple(map(int, row)) for row in re.findall(r"(\d+) passes, (\d+) cached, (\d+) graph", text)]
+    assert [replays > 0 for _, _, replays in rows] == [True] * 3
+    assert rows[2][0] == rows[2][1]

@@ -1,0 +1,80 @@
+"""Each family of models compiles whole, and gives eager's loss, gradients and buffers."""
+
+import copy
+import importlib.util
+import itertools
+
+import pytest
+import torch
+import zoo
+from harness import assert_as_accurate
+
+import fusionbackend
+from fusionbackend import Reason
+
+SETTINGS = list(itertools.product(("unpadded", "padded"), ("static", "dynamic"), ("float32", "autocast")))
+QUICK = [
+    ("padded", "static", "autocast"),
+    ("unpadded", "static", "float32"),
+    ("padded", "dynamic", "float32"),
+]
+CASES = [
+    pytest.param(family, *setting, marks=[] if setting == QUICK[number % 3] else [pytest.mark.long])
+    for number, family in enumerate(zoo.FAMILIES)
+    if family != "lora" or importlib.util.find_spec("peft")
+    for setting in SETTINGS
+]
+
+
+def step(call, model, inputs):
+    output = call(**inputs)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(output.loss, trained)
+    return [output.loss, output.logits, torch.cat([gradient.flatten() for gradient in gradients])]
+
+
+def in_float64(inputs):
+    return {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+
+
+@pytest.mark.parametrize(("family", "padding", "shapes", "precision"), CASES)
+def test_family(native, family, padding, shapes, precision):
+    model = zoo.build(family, native.device)
+    twin, wide = copy.deepcopy(model), copy.deepcopy(model).double()
+    compiled = native.compile(model, dynamic=shapes == "dynamic", fullgraph=False)
+    for rows, length in [(3, 13), (6, 9)][: 1 + (shapes == "dynamic")]:
+        inputs = zoo.batch(family, native.device, rows, length, padding == "padded")
+        with (
+            torch.autocast(native.device, torch.bfloat16, enabled=precision == "autocast"),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        ):
+            got, want = step(compiled, model, inputs), step(twin, twin, inputs)
+        if precision == "autocast":
+            assert_as_accurate(got[1:], want[1:], step(wide, wide, in_float64(inputs))[1:])
+            torch.testing.assert_close(got[0], want[0], rtol=0.02, atol=0)
+        else:
+            torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+        tolerance = 1e-2 if precision == "autocast" else 1e-4
+        torch.testing.assert_close(
+            list(model.buffers()), list(twin.buffers()), rtol=tolerance, atol=tolerance
+        )
+    assert fusionbackend.reports()
+
+
+@pytest.mark.parametrize("experts", [None, "eager"])
+def test_a_mixture_of_experts_falls_back_only_where_data_decides(native, experts):
+    model, inputs = (
+        zoo.build("mixtral", native.device),
+        zoo.batch("mixtral", native.device, 2, 12, padded=True),
+    )
+    if experts:
+        model.set_experts_implementation(experts)
+    compiled = native.compile(model, strict=False, fullgraph=False)
+    torch.testing.assert_close(
+        step(compiled, model, inputs), step(model, model, inputs), rtol=1e-3, atol=1e-4
+    )
+    fallbacks = [fallback for graph in fusionbackend.reports() for fallback in graph.fallbacks]
+    # In float32, transformers wraps the grouped matmul in a custom op.
+    assert all(each.reason is Reason.DATA_DEPENDENT or "grouped_mm" in each.op for each in fallbacks), (
+        fallbacks
+    )

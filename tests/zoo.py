@@ -1,0 +1,90 @@
+"""Small models of each family that must compile whole, and batches for them."""
+
+import torch
+import transformers
+
+SMALL = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 67}
+ENCODER = SMALL | {"intermediate_size": 48}
+DECODER = ENCODER | {
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# One layer with a window and one without.
+ALTERNATING = DECODER | {
+    "num_hidden_layers": 2,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+WHISPER = {
+    **{
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))
+    },
+    **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
+    "d_model": 32,
+    "vocab_size": 67,
+    "num_mel_bins": 8,
+    "max_source_positions": 10,
+}
+T5 = {
+    "d_model": 32,
+    "d_kv": 8,
+    "d_ff": 48,
+    "num_layers": 1,
+    "num_heads": 4,
+    "vocab_size": 67,
+    "decoder_start_token_id": 0,
+}
+RESNET = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1], "num_labels": 5}
+
+FAMILIES = {
+    "qwen2": ("CausalLM", DECODER),
+    "qwen3": ("CausalLM", DECODER),
+    "llama": ("CausalLM", DECODER),
+    "mistral": ("CausalLM", DECODER | {"sliding_window": 5}),
+    "gemma2": ("CausalLM", ALTERNATING),
+    "gemma3_text": ("CausalLM", ALTERNATING),
+    "phi3": ("CausalLM", DECODER),
+    "falcon": ("CausalLM", SMALL),
+    "gpt2": ("CausalLM", SMALL | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)),
+    "bert": ("MaskedLM", ENCODER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
+    "t5": ("Seq2SeqLM", T5 | {"dropout_rate": 0.0}),
+    "vit": ("ImageClassification", ENCODER | {"image_size": 16, "patch_size": 4, "num_labels": 5}),
+    "whisper": ("SpeechSeq2Seq", WHISPER),
+    "resnet": ("ImageClassification", RESNET),
+    "lora": ("CausalLM", DECODER),
+}
+MIXTURE = ("CausalLM", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2})
+
+
+def build(family, device, **changes):
+    head, settings = FAMILIES.get(family, MIXTURE)
+    config = transformers.AutoConfig.for_model("llama" if family == "lora" else family, **settings | changes)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
+    if family == "lora":
+        import peft
+
+        adapters = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, adapters)
+    if family == "resnet":
+        model.to(memory_format=torch.channels_last)
+    return model.to(device).train()
+
+
+def batch(family, device, rows, length, padded):
+    if family in ("vit", "resnet"):
+        side = 16 if family == "vit" else length + 12
+        layout = torch.channels_last if family == "resnet" else torch.contiguous_format
+        pixels = torch.randn(rows, 3, side, side).to(device, memory_format=layout)
+        return {"pixel_values": pixels, "labels": torch.randint(5, (rows,)).to(device)}
+    ids = torch.randint(3, 67, (rows, length)).to(device)
+    mask = (torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]).to(device)
+    labels = ids.masked_fill(~mask, -100) if padded else ids
+    if family == "whisper":
+        inputs = {"input_features": torch.randn(rows, 8, 20).to(device), "labels": labels}
+        return inputs | ({"decoder_attention_mask": mask.long()} if padded else {})
+    return {"input_ids": ids, "labels": labels} | ({"attention_mask": mask.long()} if padded else {})
