@@ -161,8 +161,7 @@ def vector_norm(
     if abs(static(ord)) == float("inf"):
         return _extreme(P.amax if ord > 0 else P.amin, P.abs(x), dims)
     if ord == 0:
-        count = P.sum(P.convert(P.ne(x, 0), x.dtype), dims=dims)
-        return P.overwrite(count, P.sum(x, dims=dims))
+        return P.sum(P.convert(P.ne(x, 0), x.dtype), dims=dims)
     if ord < 1:  # A zero gets no gradient.
         is_zero = P.eq(x, 0)
         powers = P.pow(P.where(is_zero, 1, P.abs(x)), ord)
