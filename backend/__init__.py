@@ -1,30 +1,47 @@
 """A `torch.compile` backend: `torch.compile(model, backend="fusionbackend")`."""
 
-from fusionbackend.errors import FusionBackendError, OptionError, StrictModeError
-from fusionbackend.lowering.unsupported import Reason
-from fusionbackend.pipeline import compile_graph
-from fusionbackend.report import (
-    FailureReport,
-    GraphReport,
-    PassReport,
-    RegionReport,
-    SubgraphReport,
-)
-from fusionbackend.report_output import clear_reports, reports
-from fusionbackend.splitter import Fallback
+# Every `import torch` imports this package, for `autoload`. So nothing here loads until it is used.
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "FailureReport",
-    "Fallback",
-    "FusionBackendError",
-    "GraphReport",
-    "OptionError",
-    "PassReport",
-    "Reason",
-    "RegionReport",
-    "StrictModeError",
-    "SubgraphReport",
-    "clear_reports",
-    "compile_graph",
-    "reports",
-]
+if TYPE_CHECKING:
+    from fusionbackend.debugging.explanation import explain as explain
+    from fusionbackend.errors import FusionBackendError as FusionBackendError
+    from fusionbackend.errors import OptionError as OptionError
+    from fusionbackend.errors import StrictModeError as StrictModeError
+    from fusionbackend.lowering.unsupported import Reason as Reason
+    from fusionbackend.pipeline import compile_graph as compile_graph
+    from fusionbackend.report import CheckReport as CheckReport
+    from fusionbackend.report import FailureReport as FailureReport
+    from fusionbackend.report import GraphReport as GraphReport
+    from fusionbackend.report import PassReport as PassReport
+    from fusionbackend.report import RegionReport as RegionReport
+    from fusionbackend.report import SubgraphReport as SubgraphReport
+    from fusionbackend.reporting.document import Report as Report
+    from fusionbackend.reporting.output import clear_reports as clear_reports
+    from fusionbackend.reporting.output import reports as reports
+    from fusionbackend.splitter import Fallback as Fallback
+
+_HOMES = {
+    "debugging.explanation": ["explain"],
+    "errors": ["FusionBackendError", "OptionError", "StrictModeError"],
+    "lowering.unsupported": ["Reason"],
+    "pipeline": ["compile_graph"],
+    "report": ["CheckReport", "FailureReport", "GraphReport", "PassReport", "RegionReport", "SubgraphReport"],
+    "reporting.document": ["Report"],
+    "reporting.output": ["clear_reports", "reports"],
+    "splitter": ["Fallback"],
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -67,6 +67,10 @@ class DiskCache:
         name = hashlib.sha256(_installation() + key.encode(errors="backslashreplace")).hexdigest()
         return self._folder and self._folder / name
 
+    def entries(self) -> list[tuple[float, int, Path]]:
+        """The time of last use, the size and the file of each."""
+        return _entries(self._folder) if self._root.exists() and self._folder else []
+
     def get(self, key: str) -> Any:
         """None if the entry is missing or damaged."""
         if (path := self._path(key)) is None:
@@ -128,15 +132,19 @@ def _checksum(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
-def _trim(folder: Path) -> None:
-    """Delete the entries that were used longest ago, and leave room to grow until the next trim."""
+def _entries(folder: Path) -> list[tuple[float, int, Path]]:
     entries = []
     for path in folder.iterdir():
         with contextlib.suppress(OSError):
             status = path.stat()
             entries.append((status.st_mtime, status.st_size, path))
+    return entries
+
+
+def _trim(folder: Path) -> None:
+    """Delete the entries that were used longest ago, and leave room to grow until the next trim."""
     kept = 0
-    for _, size, path in sorted(entries, reverse=True):
+    for _, size, path in sorted(_entries(folder), reverse=True):
         kept += size
         if kept > MOST_BYTES - MOST_BYTES // 16:
             with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fusionbackend.autograd import Backward, Differentiable
-from fusionbackend.compilation import Compilation, Derived, ReadyPass
+from fusionbackend.compilation import Compilation
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import stored_values
 from fusionbackend.executors.plan import PassFunction
@@ -24,6 +24,7 @@ from fusionbackend.lowering.recording import TensorMeta
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import densified
 from fusionbackend.lowering.subgraph import Lowered
+from fusionbackend.ready_pass import Derived, ReadyPass, ready_pass
 from fusionbackend.report import SubgraphReport
 
 
@@ -108,7 +109,7 @@ class Form:
 
     def _compile(self, name: str, detail: str, derive: Callable[[], Derived]) -> ReadyPass:
         source = self._source
-        return source.compilation.compile(source.report, name, f"{source.key} {detail}", derive)
+        return ready_pass(source.compilation, source.report, name, f"{source.key} {detail}", derive)
 
     @functools.cached_property
     def _programs(self) -> tuple[Program, Program | None]:

@@ -1,7 +1,10 @@
 """The switches. Each is an environment variable and a key of `options=`, and the key wins."""
 
 import difflib
+import functools
+import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -9,6 +12,8 @@ from typing import Any
 
 from fusionbackend.errors import OptionError
 from fusionbackend.executors import EXECUTORS
+from fusionbackend.reporting.document import SUFFIXES
+from fusionbackend.splitter.forcing import known_op_names, plain_op_name
 
 PREFIX = "FUSIONBACKEND_"
 # The switches that each of `torch.compile`'s modes sets.
@@ -19,6 +24,8 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"autotune": True},
     "max-autotune-no-cudagraphs": {"autotune": True, "cudagraphs": "off"},
 }
+_RUNNERS = ("eager", "inductor")
+_LEVELS = ("debug", "info", "warning", "error")
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 
 
@@ -43,9 +50,41 @@ def _automatic_flag(value: Any) -> str:
     return word if word == "auto" else "on" if _FLAGS[word] else "off"
 
 
+def _words(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple | set) else str(value).split(",")
+    return [word for item in items if (word := str(item).strip().lower())]
+
+
+def _runner(value: Any) -> str:
+    word = str(value).strip().lower()
+    if word not in _RUNNERS:
+        raise ValueError(_unknown("runner", word, _RUNNERS))
+    return word
+
+
+def _ops(value: Any) -> frozenset[str]:
+    names = {word: plain_op_name(word) for word in _words(value)}
+    for word, name in names.items():
+        # A name with a namespace of its own is a custom op's.
+        if name not in known_op_names() and not ("." in word or "::" in word):
+            close = difflib.get_close_matches(name, known_op_names(), n=3)
+            raise ValueError(
+                f"torch has no op {word!r}." + f" Did you mean {' or '.join(close)}?" * bool(close)
+            )
+    return frozenset(names.values())
+
+
+def _log_level(value: Any) -> int | None:
+    word = str(value).strip().lower()
+    if word in _FLAGS:
+        return logging.INFO if _FLAGS[word] else None
+    if word not in _LEVELS:
+        raise ValueError(_unknown("level", word, [*_LEVELS, "on", "off"]))
+    return getattr(logging, word.upper())
+
+
 def _executors(value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else str(value).split(",")
-    names = [name for item in items if (name := str(item).strip().lower())]
+    names = _words(value)
     for name in names:
         if name not in EXECUTORS:
             raise ValueError(_unknown("executor", name, EXECUTORS))
@@ -66,11 +105,13 @@ def _folder(value: Any) -> Path:
     return path
 
 
-def _report_target(value: Any) -> str | Path:
+def _report_target(value: Any) -> str | Path | None:
     if str(value).strip().lower() == "stderr":
         return "stderr"
-    if not str(value).strip().lower().endswith((".txt", ".json")):
-        raise ValueError("expected 'stderr', or a path that ends in .txt or .json.")
+    if str(value).strip().lower() in _FLAGS:
+        return "stderr" if _flag(value) else None
+    if not str(value).strip().lower().endswith(SUFFIXES):
+        raise ValueError("expected 'stderr', or a path that ends in .txt or .json or .html.")
     return _path(value)
 
 
@@ -92,6 +133,18 @@ class Options:
     strict: bool = _switch(_flag, lambda: False)
     # Executors in order of priority.
     executors: tuple[str, ...] = _switch(_executors, lambda: ("cudnn", "triton", "torch"))
+    # Who runs fallback subgraphs.
+    fallback: str = _switch(_runner, lambda: "eager")
+    # Ops to leave out of compiled subgraphs.
+    fallback_ops: frozenset[str] = _switch(_ops, frozenset)
+    # Compare each subgraph's first calls with eager.
+    check: bool = _switch(_flag, lambda: False)
+    # The level from which on to log.
+    log: int | None = _switch(_log_level, lambda: None)
+    # A folder for a standalone script of every subgraph and region.
+    repro: Path | None = _switch(_folder, lambda: None)
+    # Save the real inputs beside a repro.
+    repro_tensors: bool = _switch(_flag, lambda: False)
     # Replay passes as CUDA graphs: "auto" does where the host would be the bottleneck.
     cudagraphs: str = _switch(_automatic_flag, lambda: "auto")
     # Time the ways to run each region, and keep the fastest.
@@ -104,15 +157,39 @@ class Options:
     cache_dir: Path = _switch(_folder, _default_cache_dir)
 
 
+def _switch_name(key: object) -> str:
+    return str(key).lower().removeprefix(PREFIX.lower())
+
+
+def is_switch(key: object) -> bool:
+    return _switch_name(key) in {switch.name for switch in fields(Options)}
+
+
+def is_switched_on(variable: str) -> bool:
+    try:
+        return _flag(os.environ.get(variable, "").strip() or "off")
+    except ValueError as error:
+        raise OptionError(f"{variable}={os.environ[variable]!r}: {error}") from None
+
+
+@functools.cache
+def _warn_of_unknown(variable: str) -> None:
+    choices = [PREFIX + switch.name.upper() for switch in fields(Options)]
+    warnings.warn(f"fusionbackend: {_unknown('variable', variable, choices)}", stacklevel=2)
+
+
 def read_options(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
     if mode is not None and mode not in _MODES:
         raise OptionError(_unknown("mode", mode, _MODES))
+    for variable in list(os.environ):
+        if variable.upper().startswith(PREFIX) and not (variable.isupper() and is_switch(variable)):
+            _warn_of_unknown(variable)
     parsers = {switch.name: switch.metadata["parse"] for switch in fields(Options)}
     settings = {
         name: (variable, os.environ.get(variable)) for name in parsers for variable in [PREFIX + name.upper()]
     }
     for key, value in (given or {}).items():
-        name = str(key).lower().removeprefix(PREFIX.lower())
+        name = _switch_name(key)
         if name not in parsers:
             raise OptionError(_unknown("option", str(key), parsers))
         settings[name] = (f"option {key}", value)

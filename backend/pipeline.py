@@ -1,6 +1,9 @@
 """The way of a graph: split it, compile each supported subgraph, and join the pieces again."""
 
+from __future__ import annotations
+
 import functools
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,17 +11,24 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusionbackend.autoload import torchs_own_compile
 from fusionbackend.boundary import CompiledSubgraph
 from fusionbackend.compilation import Compilation
+from fusionbackend.debugging.check import Checked
+from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
+from fusionbackend.executors.plan import load_source
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.printer import format_program
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.lowering.verify import verify
-from fusionbackend.options import read_options
+from fusionbackend.options import Options, read_options
 from fusionbackend.report import SubgraphReport
+from fusionbackend.reporting.progress import progress
 from fusionbackend.splitter import Fallback, Split, Subgraph, origin_of, split_graph
+
+Runner = Callable[..., Any]
 
 
 def compile_graph(
@@ -27,26 +37,33 @@ def compile_graph(
     *,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
+) -> Runner:
     """The backend that `torch.compile` calls for each graph that Dynamo captures."""
-    compilation = Compilation(read_options(options, mode))
+    return compile_with(Compilation(read_options(options, mode)), graph, example_inputs)
+
+
+def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
     calls = [node for node in graph.graph.nodes if node.op.startswith("call_")]
     start = origin_of(calls[0]) if calls else Origin()
-    report = compilation.report
+    report, options = compilation.report, compilation.options
     report.file, report.line = start.file, start.line
     compilation.dump("dynamo_graph.py", lambda: graph.code)
 
-    def whole_graph_falls_back(cause: Unsupported) -> Callable[..., Any]:
+    def whole_graph_falls_back(cause: Unsupported) -> Runner:
         fallback = Fallback(cause.reason, "the whole graph", cause.detail, start.file, start.line)
         report.subgraphs = [SubgraphReport(0, "fallback", len(calls), [fallback])]
         return graph.forward
 
     try:
-        if compilation.options.disable:
+        if options.disable:
             return whole_graph_falls_back(Unsupported("the disable switch is on", Reason.DISABLED))
         try:
             with torch_internals.real_tensors():
-                return _compile(split_graph(graph, example_inputs), compilation)
+                started = time.perf_counter()
+                with progress(f"lowering graph {report.index}"):
+                    split = split_graph(graph, example_inputs, options.fallback_ops)
+                report.lowering_seconds = time.perf_counter() - started
+                return _compile(split, compilation)
         except (FusionBackendError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -57,7 +74,7 @@ def compile_graph(
         compilation.announce()
 
 
-def _compile(split: Split, compilation: Compilation) -> Callable[..., Any]:
+def _compile(split: Split, compilation: Compilation) -> Runner:
     reports = compilation.report.subgraphs = [
         SubgraphReport(
             index, "supported" if part.lowered else "fallback", len(part.nodes), list(part.fallbacks)
@@ -68,30 +85,67 @@ def _compile(split: Split, compilation: Compilation) -> Callable[..., Any]:
     return split.stitch([_runner(split, *pair, compilation) for pair in zip(split.subgraphs, reports)])
 
 
-def _runner(
-    split: Split, subgraph: Subgraph, report: SubgraphReport, compilation: Compilation
-) -> Callable[..., Any]:
+def _runner(split: Split, subgraph: Subgraph, report: SubgraphReport, compilation: Compilation) -> Runner:
+    options, lowered = compilation.options, subgraph.lowered
     eager = functools.cache(lambda: split.eager_runner(subgraph))
     compilation.dump(
         f"subgraph{report.index}/nodes.txt", lambda: "\n".join(n.format_node() or "" for n in subgraph.nodes)
     )
-    lowered = subgraph.lowered
     if lowered is None:
-        return eager()
+        return _fallback_runner(eager(), report, options)
     start = origin_of(subgraph.nodes[0])
+    inspector = Inspector(split, subgraph, f"graph{compilation.report.index}_subgraph{report.index}", options)
+    compilation.inspectors[report.index] = inspector
     try:
         verify(lowered.program)
         compilation.dump(
             f"subgraph{report.index}/lowered_ir.py", lambda: format_program(lowered.program, "lowered")
         )
-        return CompiledSubgraph(subgraph, start, eager, compilation, report)
+        run: Runner = CompiledSubgraph(subgraph, start, eager, compilation, report)
     except (FusionBackendError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         report.kind, report.passes = "fallback", []
         report.fallbacks.append(Fallback.of(_as_cause(error, compilation), start))
+        compilation.write_repro(report)
         compilation.refuse_fallbacks(error)
-        return eager()
+        return _fallback_runner(eager(), report, options)
+    if options.check:
+        run = Checked(
+            run, eager, inspector, compilation, report, functools.partial(_compile_quietly, options)
+        )
+    return _writing_a_repro_first(run, report, compilation) if options.repro else run
+
+
+def _fallback_runner(eager: Runner, report: SubgraphReport, options: Options) -> Runner:
+    # A call that opens a vmap, say, has its other half in another subgraph.
+    is_whole = all(fallback.reason is not Reason.GLOBAL_STATE for fallback in report.fallbacks)
+    if options.fallback != "inductor" or not is_whole:
+        return eager
+    report.fallback_runner = "inductor"
+    # Dynamo passes over generated FX code unless a function calls it, and keeps its graphs by function.
+    caller = load_source(
+        "def fallback(*args):\n    return run(*args)\n", "fallback", {"__name__": __name__, "run": eager}
+    )
+    compiled = functools.cache(lambda: torchs_own_compile()(caller, backend="inductor"))
+    return lambda *args: compiled()(*args)
+
+
+def _writing_a_repro_first(run: Runner, report: SubgraphReport, compilation: Compilation) -> Runner:
+    """Only a call has real inputs to describe."""
+    pending = [report]
+
+    def call(*arguments: Any) -> Any:
+        if pending:
+            compilation.write_repro(pending.pop(), arguments=arguments)
+        return run(*arguments)
+
+    return call
+
+
+def _compile_quietly(options: Options, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
+    plain = Options(executors=options.executors, cache_dir=options.cache_dir, cudagraphs="off")
+    return compile_with(Compilation(plain, listed=False), graph, example_inputs)
 
 
 def _as_cause(error: Exception, compilation: Compilation) -> Unsupported:

@@ -1,12 +1,20 @@
-"""What ran where, and why anything fell back."""
+"""What ran where, and why anything fell back. `reporting` turns these into text and pages."""
+
+from __future__ import annotations
 
 import dataclasses
-import textwrap
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusionbackend.lowering.unsupported import Reason
 from fusionbackend.splitter import Fallback
+
+
+class _Printable:
+    def __str__(self) -> str:
+        from fusionbackend.reporting import text
+
+        return text.describe(self)
 
 
 @dataclass
@@ -17,24 +25,41 @@ class RegionReport:
     name: str
     primitives: list[str]
     count: int = 1
+    # Over all `count` launches, if `explain` has measured them.
+    microseconds: float | None = None
+    gigabytes_per_second: float | None = None
 
 
 @dataclass
-class FailureReport:
+class FailureReport(_Printable):
     """A region that an executor could not compile or launch, and that went to the next one."""
 
     executor: str
     region: str
     error: str
     source: str | None
-
-    def __str__(self) -> str:
-        return f"{self.executor} failed on {self.region}: {_one_line(self.error[:300])}"
+    repro: str | None = None
 
 
 @dataclass
-class PassReport:
-    """`name` is "forward", "backward", "mask_check", "general_forward" or "general_backward"."""
+class CheckReport(_Printable):
+    """One call of a pass beside eager. `verdict` is "ok", "fault" or "skipped"."""
+
+    name: str
+    verdict: str
+    detail: str
+    # Where a fault starts.
+    region: str = ""
+    op: str = ""
+    file: str = ""
+    line: int = 0
+    module: str = ""
+    repro: str | None = None
+
+
+@dataclass
+class PassReport(_Printable):
+    """`name` is "mask_check", or ends in "forward" or "backward"."""
 
     name: str
     regions: list[RegionReport] = field(default_factory=list)
@@ -49,31 +74,14 @@ class PassReport:
     graph_replays: int = 0
     # Why some call, or some part of each, ran without a CUDA graph.
     without_graph: list[str] = field(default_factory=list)
+    seconds_by_stage: dict[str, float] = field(default_factory=dict)
 
     def launches(self, executor: str) -> int:
         return sum(region.count for region in self.regions if region.executor == executor)
 
-    def __str__(self) -> str:
-        parts = []
-        for executor in dict.fromkeys(region.executor for region in self.regions):
-            names: Counter[str] = Counter()
-            for region in self.regions:
-                names[region.name] += region.count * (region.executor == executor)
-            listed = ", ".join(
-                name if count == 1 else f"{name} x{count}" for name, count in names.most_common() if count
-            )
-            text = f"{executor} ({self.launches(executor)}): {listed}"
-            parts.append(textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    "))
-        parts += [f"  {note}" for note in (*self.declined, *self.failures)]
-        if self.graph_captures:
-            parts.append(f"  CUDA graphs: {self.graph_captures} captured, {self.graph_replays} replayed")
-        parts += [f"  without a CUDA graph: {_one_line(why)}" for why in self.without_graph]
-        origin = "read from the cache" if self.cached else "compiled"
-        return "\n".join([f"{self.name}, {origin} in {self.compile_seconds:.2f} s", *parts])
-
 
 @dataclass
-class SubgraphReport:
+class SubgraphReport(_Printable):
     """`kind` is "supported" or "fallback". A supported one has fallbacks if some call of it ran in eager."""
 
     index: int
@@ -83,18 +91,14 @@ class SubgraphReport:
     passes: list[PassReport] = field(default_factory=list)
     # What forward keeps for backward, apart from its inputs, at the sizes of the first call.
     saved_bytes: int = 0
-
-    def __str__(self) -> str:
-        title = f"subgraph {self.index}: {self.kind}, {_count(self.ops, 'op')}"
-        if self.saved_bytes:
-            title += f", saves {self.saved_bytes:,} bytes for backward"
-        reasons = Counter(map(describe_fallback, self.fallbacks))
-        lines = [text if count == 1 else f"{text} (x{count})" for text, count in reasons.items()]
-        return "\n".join([title, *(textwrap.indent(part, "  ") for part in [*lines, *map(str, self.passes)])])
+    # Who runs a fallback: "eager" or "inductor".
+    fallback_runner: str = "eager"
+    checks: list[CheckReport] = field(default_factory=list)
+    repros: list[str] = field(default_factory=list)
 
 
 @dataclass
-class GraphReport:
+class GraphReport(_Printable):
     """One graph from Dynamo. `file` and `line` are where its first op is."""
 
     index: int
@@ -103,6 +107,8 @@ class GraphReport:
     subgraphs: list[SubgraphReport] = field(default_factory=list)
     # Why an executor that was asked for is not in use, by name.
     unavailable_executors: dict[str, str] = field(default_factory=dict)
+    # The time to record, split and lower it. Each pass has the time of the later stages.
+    lowering_seconds: float = 0.0
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -110,26 +116,32 @@ class GraphReport:
 
     def to_dict(self) -> dict[str, Any]:
         def plain(items: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {key: value.value if key == "reason" else value for key, value in items}
+            fields = dict(items)
+            reason = fields.get("reason")
+            return fields | {"reason": reason.value, "advice": reason.advice} if reason else fields
 
         return dataclasses.asdict(self, dict_factory=plain)
 
-    def __str__(self) -> str:
-        place = f" ({_one_line(self.file)}:{self.line})" if self.file else ""
-        counts = f"{_count(len(self.subgraphs), 'subgraph')}, {_count(len(self.fallbacks), 'fallback')}"
-        notes = [f"{name} is not in use: {why}" for name, why in self.unavailable_executors.items()]
-        parts = [textwrap.indent(part, "  ") for part in [*notes, *map(str, self.subgraphs)]]
-        return "\n".join([f"fusionbackend graph {self.index}{place}: {counts}", *parts])
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> GraphReport:
+        """Fields that an older release did not write get their defaults."""
+        return _build(GraphReport, fields)
 
 
-def describe_fallback(fallback: Fallback) -> str:
-    place = f" at {fallback.file}:{fallback.line}" if fallback.file else ""
-    return _one_line(f"{fallback.op}{place}: {fallback.detail} [{fallback.reason.value}]")
+_ITEM_TYPES = {
+    "subgraphs": SubgraphReport,
+    "fallbacks": Fallback,
+    "passes": PassReport,
+    "checks": CheckReport,
+    "regions": RegionReport,
+    "failures": FailureReport,
+}
 
 
-def _one_line(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def _build(kind: Any, given: dict[str, Any]) -> Any:
+    fields = {each.name: given[each.name] for each in dataclasses.fields(kind) if each.name in given}
+    for name in fields.keys() & _ITEM_TYPES.keys():
+        fields[name] = [_build(_ITEM_TYPES[name], item) for item in fields[name]]
+    if "reason" in fields:
+        fields["reason"] = Reason(fields["reason"])
+    return kind(**fields)

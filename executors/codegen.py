@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusionbackend.executors.cost import picoseconds
+from fusionbackend.executors.cost import moved_bytes, picoseconds
 from fusionbackend.executors.interface import Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.plan import RUNTIME_NAMES, Buffer, Plan, Step
@@ -29,6 +29,8 @@ class FunctionWriter:
     def __init__(self, placement: Placement, regions: Sequence[Region]) -> None:
         self.placement = placement
         self.attempts: list[Attempt] = []
+        # What each region has put in a buffer.
+        self.results: list[list[Value]] = []
         self._regions = regions
         program = placement.program
         self._last_reader = {buffer: index for index, region in enumerate(regions) for buffer in region.reads}
@@ -205,12 +207,16 @@ class FunctionWriter:
         )
 
     def _write_step(self, region: Region) -> None:
-        step = Step(region.name, list(map(self.name, region.reads)), picoseconds(region))
+        reads, operands = (list(map(each, region.reads)) for each in (self.name, self.operand))
+        step = Step(region.name, reads, picoseconds(region), moved_bytes(region), operands)
         self._steps.append(step)
         origins = [node.origin for node in region.roots if node.prim.kind is not Kind.VIEW]
         if origins and (place := format_origin(origins[0])):
             self.line(f"# {place}")
         region.emit(self)
+        made = (value for root in region.roots for value in root.outputs)
+        self.results.append([value for value in made if value in self._names and not value.type.opaque])
+        step.results = list(map(self.operand, self.results[-1]))
         if any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):
             step.obstacle = "it uses a value from another device"
         elif step.returned:

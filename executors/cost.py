@@ -19,8 +19,13 @@ def picoseconds(region: Region) -> Size:
         is_narrow = root.inputs[0].dtype in LOW_PRECISION
         rate = _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
         return floor_div(products, rate)
+    return floor_div(moved_bytes(region), _BYTES_PER_PICOSECOND)
+
+
+def moved_bytes(region: Region) -> Size:
+    """As if it read and wrote each of its buffers whole, and once."""
     moved = [*region.reads, *(node.output for node in region.roots)]
-    return floor_div(total(value.numel * value.dtype.itemsize for value in moved), _BYTES_PER_PICOSECOND)
+    return total(value.numel * value.dtype.itemsize for value in moved)
 
 
 def _products(node: Node) -> Size:

@@ -18,6 +18,8 @@ from fusionbackend.lowering.sizes import Shape, Size, total
 PassFunction = Callable[[list[Any]], list[Any]]
 # Takes the number of a launch that failed, its error and its operands, and returns its results.
 RescueFunction = Callable[[int, Exception, list[Any]], list[Any]]
+# Takes a step's number, and its operands or its results.
+Watcher = Callable[[int, list[Any]], None]
 
 RUNTIME_NAMES = {
     "torch": torch,
@@ -49,6 +51,10 @@ class Step:
     reads: list[str]
     # A rough estimate of its GPU time.
     picoseconds: Size
+    moved_bytes: Size
+    # Expressions for its region's reads, and for the results that have a layout.
+    operands: list[str]
+    results: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     # The statement that allocates each buffer which the lines then fill.
     allocations: dict[str, str] = field(default_factory=dict)
@@ -82,12 +88,16 @@ class Plan:
     def picoseconds(self) -> Size:
         return total(step.picoseconds for step in self.steps)
 
-    def source(self) -> str:
+    def source(self, watched: bool = False) -> str:
         """The whole pass, which frees each buffer after its last use."""
         used = {name for step in self.steps for name in step.reads} | {name for _, name in self.outputs}
         lines = _deleting([name for name in self.inputs if name not in used])
-        for step in self.steps:
-            lines += [*step.allocations.values(), *step.lines, *_deleting(step.released)]
+        for index, step in enumerate(self.steps):
+            work = step.lines
+            if watched:
+                before = f"before({index}, [{', '.join([*step.operands, *self.symbols])}])"
+                work = [before, *work, f"after({index}, [{', '.join(step.results)}])"]
+            lines += [*step.allocations.values(), *work, *_deleting(step.released)]
         return self.function(self.name, self.inputs, lines, [source for source, _ in self.outputs])
 
     def function(self, name: str, inputs: Sequence[str], lines: Iterable[str], results: Sequence[str]) -> str:
@@ -109,6 +119,10 @@ class Plan:
 
     def load(self, rescue: RescueFunction) -> PassFunction:
         return in_clean_state(load_source(self.source(), self.name, self.namespace(rescue)), self.gpu)
+
+    def load_watched(self, rescue: RescueFunction, before: Watcher, after: Watcher) -> PassFunction:
+        namespace = self.namespace(rescue) | {"before": before, "after": after}
+        return in_clean_state(load_source(self.source(watched=True), self.name, namespace), self.gpu)
 
 
 def _deleting(names: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """From a program to a function: claim, place, fuse, compile and emit."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -27,9 +28,16 @@ class ExecutorFailure:
 class CompiledPass:
     plan: Plan
     rescue: RescueFunction
-    program: Program
+    placement: Placement
+    # For each of the plan's steps, its region and the values that it has put in a buffer.
     regions: list[Region]
+    results: list[list[Value]]
     fusion_refusals: list[str]
+    kernel_seconds: float
+
+    @property
+    def program(self) -> Program:
+        return self.placement.program
 
 
 def stored_values(program: Program, input_strides: Sequence[Shape]) -> set[Value]:
@@ -63,6 +71,7 @@ def compile_pass(
         placement.allow_updates(updates or {})
         regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
         regions, needed = _live_regions(regions, placement)
+        started = time.perf_counter()
         failures = [
             ExecutorFailure(region, error)
             for executor in executors
@@ -79,6 +88,8 @@ def compile_pass(
     if autotune is not None:
         regions = _tuned(regions, placement, needed, executors, autotune)
 
+    kernel_seconds = time.perf_counter() - started
+
     def hand_over(
         region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]
     ) -> PassFunction:
@@ -91,7 +102,9 @@ def compile_pass(
 
     writer = FunctionWriter(placement, regions)
     plan = writer.write(name)
-    return CompiledPass(plan, Rescue(writer, hand_over), program, regions, refusals)
+    return CompiledPass(
+        plan, Rescue(writer, hand_over), placement, regions, writer.results, refusals, kernel_seconds
+    )
 
 
 def _tuned(

@@ -26,6 +26,12 @@ class Mode:
         )
         return Mode(torch.is_grad_enabled(), autocast, torch_internals.attention_choices())
 
+    @property
+    def autocast_dtypes(self) -> dict[str, torch.dtype]:
+        return {
+            device: dtype for device, (enabled, dtype) in zip(_AUTOCAST_DEVICES, self.autocast) if enabled
+        }
+
     def switch_from(self, previous: Mode) -> None:
         """Set whatever differs from `previous`, and leave the rest as the caller has it."""
         if self.grad_enabled != previous.grad_enabled:

@@ -85,6 +85,7 @@ class _CallLog(torch_internals.TorchDispatchMode):
     def __init__(self, scalars: ScalarTable, arguments: list[torch.Tensor]) -> None:
         super().__init__()
         self.scalars = scalars
+        self.grad_enabled = torch.is_grad_enabled()
         self.recording = Recording()
         self.tensors = list(arguments)
         self.argument_count = len(arguments)
@@ -108,7 +109,7 @@ class _CallLog(torch_internals.TorchDispatchMode):
             self._log(torch.ops.aten.squeeze_.dims, (args[0], []), {}, op(*args, **kwargs))
             return args[0]
         result = op(*args, **kwargs)
-        if op in aten.DECOMPOSED:
+        if op in aten.DECOMPOSED and op not in aten.REGISTERED:
             with self:
                 parts = torch_internals.decomposition_of(op)(*args, **kwargs)
             # The copy gives each result the strides of the real op's.
@@ -140,7 +141,11 @@ class _CallLog(torch_internals.TorchDispatchMode):
         used = [t if isinstance(t, torch.Tensor) else None for t in tensors[: aten.USED_RESULTS.get(op)]]
         metas = tuple(None if t is None else meta_of(t, self.scalars) for t in used)
         slots = tuple(None if t is None else self._new_slot(t) for t in used)
-        self.recording.calls.append(AtenCall(op, args, kwargs, slots, metas, torch.is_grad_enabled()))
+        # A custom op's own autograd node turns gradients off around it.
+        with_grad = (
+            self.grad_enabled if op in aten.REGISTERED and op.namespace != "aten" else torch.is_grad_enabled()
+        )
+        self.recording.calls.append(AtenCall(op, args, kwargs, slots, metas, with_grad))
 
     def _new_slot(self, tensor: torch.Tensor) -> Slot:
         if id(tensor) not in self.slots:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusionbackend.lowering import aten, torch_internals
 from fusionbackend.lowering.autodiff import active_values
 from fusionbackend.lowering.dtypes import SHORT_NAMES
 from fusionbackend.lowering.ir import Origin, Program, Value
@@ -71,7 +72,10 @@ def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
     tensors = [TracedTensor(tracer.input(meta).alias) for meta in arguments]
     sources = [tracer.read(tensor.alias) for tensor, meta in zip(tensors, arguments) if meta.requires_grad]
     results = [tracer.read(tensor.alias) for tensor in leaves(tracer.run(recording, tensors), TracedTensor)]
-    if recording.custom_backward:
+    is_registered = all(call.op in aten.REGISTERED for call in recording.calls)
+    if recording.custom_backward and not (
+        is_registered and torch_internals.is_ops_backward(recording.custom_backward)
+    ):
         raise Unsupported(f"has a backward of its own, {recording.custom_backward}", Reason.HIGHER_ORDER_OP)
     if all(call.grad_enabled for call in recording.calls):
         active = active_values(tracer.builder.nodes, sources)

@@ -1,6 +1,7 @@
 """Every private torch API that the project uses, so that a new release of torch breaks one file."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.nn.attention
 from torch._C._dynamo import guards as _guards
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -90,7 +92,8 @@ def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
 @contextlib.contextmanager
 def tracing(fake_mode: FakeTensorMode) -> Iterator[None]:
     """Run ops as Dynamo ran them, so that they add no guard that it does not have already."""
-    with fake_mode, enable_python_dispatcher():
+    # The user's saved-tensor hooks are for real tensors, and their ops are no part of the graph.
+    with fake_mode, enable_python_dispatcher(), _disable_saved_tensors_hooks_during_tracing():
         yield
 
 
@@ -195,3 +198,42 @@ def is_checkpoint(target: Any) -> bool:
 def checkpoint_context(body: torch.fx.GraphModule) -> Any:
     """The `context_fn` that the user gave to `checkpoint`, if any."""
     return body.meta.get("_checkpoint_context_fn")
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def seen_value(number: Any) -> Any:
+    """What a symbolic number was at compile time. Asking adds no guard."""
+    return number.node.hint if hasattr(number, "node") else number
+
+
+def qualified_name(function: Any) -> str:
+    return torch.fx.node._get_qualified_name(function)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def without_recompile_limit() -> Any:
+    return torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+
+
+def stall_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def registered_op_names() -> list[str]:
+    return [name.partition("::")[2].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()]
+
+
+def is_ops_backward(node_name: str) -> bool:
+    """Whether an autograd node comes from `torch.library.register_autograd`."""
+    return node_name.startswith("GeneratedBackwardFor_")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward that is running has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -14,6 +14,26 @@ class Reason(enum.Enum):
     UNEXPECTED_INPUT = "unexpected_input"
     COMPILER_ERROR = "compiler_error"
     DISABLED = "disabled"
+    FORCED = "forced"
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Reason.UNSUPPORTED_OP: "Write it with other ops, or add it with fusionbackend.extend.register_op.",
+    Reason.UNSUPPORTED_ARGUMENT: "Call it with other arguments, or try FUSIONBACKEND_FALLBACK=inductor.",
+    Reason.UNSUPPORTED_TENSOR: "Use a plain dense real tensor, or try FUSIONBACKEND_FALLBACK=inductor.",
+    Reason.DATA_DEPENDENT: "Keep sizes independent of the data, for example by using torch.where.",
+    Reason.HIGHER_ORDER_OP: "If it is slow, write it with plain ops, or register it as an op with a VJP.",
+    Reason.GLOBAL_STATE: "Move it out of the compiled function, since nothing can be fused across it.",
+    Reason.ALIASING: "Write to a clone, or use the form of the op that returns a new tensor.",
+    Reason.UNEXPECTED_INPUT: "Make the op's fake kernel return the real one's shape, strides and dtype.",
+    Reason.COMPILER_ERROR: "This is a fault in fusionbackend. Please report it, with the repro.",
+    Reason.DISABLED: "Unset FUSIONBACKEND_DISABLE to compile it.",
+    Reason.FORCED: "Take it out of FUSIONBACKEND_FALLBACK_OPS to compile it.",
+}
 
 
 class Unsupported(Exception):

@@ -1,7 +1,9 @@
 """Walks a Dynamo graph once, and works out for each node whether it lowers and what it touches."""
 
 import dataclasses
+import linecache
 import operator
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,7 @@ from fusionbackend.lowering.subgraph import Step, check_lowers
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.checkpoints import checkpoint
+from fusionbackend.splitter.forcing import is_forced_out
 from fusionbackend.splitter.origins import op_name, origin_of
 from fusionbackend.splitter.symbols import SymbolSources
 
@@ -32,10 +35,13 @@ class Fallback:
     file: str = ""
     line: int = 0
     module: str = ""
+    # The text of that line.
+    code: str = ""
 
     @staticmethod
     def of(cause: Unsupported, origin: Origin) -> "Fallback":
-        return Fallback(cause.reason, origin.op, cause.detail, origin.file, origin.line, origin.module)
+        code = linecache.getline(origin.file, origin.line).strip()
+        return Fallback(cause.reason, origin.op, cause.detail, origin.file, origin.line, origin.module, code)
 
 
 @dataclass(eq=False)
@@ -86,7 +92,8 @@ def _is_in_place(node: fx.Node) -> bool:
 class Analysis:
     """Nodes that only compute numbers or switch modes get no facts: they belong to no subgraph."""
 
-    def __init__(self, module: fx.GraphModule, graph: fx.Graph, fake_mode: Any) -> None:
+    def __init__(self, module: fx.GraphModule, graph: fx.Graph, fake_mode: Any, forced_out: Set[str]) -> None:
+        self._forced_out = forced_out
         self.sources = SymbolSources(graph)
         self.facts: dict[fx.Node, NodeFacts] = {}
         self.scalars: set[fx.Node] = set()
@@ -185,6 +192,8 @@ class Analysis:
         facts.step.recording = recording
         self._adopt(node, facts, recording, arguments)
         verdict = self._verdict(recording, [facts.argument_metas[argument] for argument in arguments])
+        if not verdict and is_forced_out(node, recording, self._forced_out):
+            verdict = Unsupported("the fallback_ops switch names it", Reason.FORCED)
         if verdict:
             facts.fallback = Fallback.of(verdict, facts.step.origin)
             facts.has_effect = any(

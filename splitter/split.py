@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.modes import mode_restored
+from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.recording import TensorMeta
 from fusionbackend.lowering.subgraph import Lowered, StepFailed, lower_subgraph
 from fusionbackend.splitter.analysis import Analysis, Fallback, Memory, example_of
@@ -101,6 +101,9 @@ class Split:
                     broken[number] = broken.get(number) or fact.fallback
         return broken
 
+    def modes_of(self, subgraph: Subgraph) -> dict[fx.Node, Mode]:
+        return {node: self._analysis.facts[node].mode for node in subgraph.nodes}
+
     def eager_runner(self, subgraph: Subgraph) -> Runner:
         """Runs a subgraph's own nodes, each in the grad mode and autocast state that it had."""
         analysis = self._analysis
@@ -169,13 +172,16 @@ def _as_function(target: Callable[..., Any], *bound: Any) -> Callable[..., Any]:
     return run
 
 
-def split_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Split:
+def split_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str] = frozenset()
+) -> Split:
+    """`forced_out` names ops that are to fall back even if they lower."""
     fake_mode = torch_internals.fake_mode_of([example_of(node) for node in module.graph.nodes])
     closed: dict[int, Fallback | None] = {}
     while True:
         graph = with_checkpoints_opened(module, closed)
         _attach_examples(graph, example_inputs)
-        analysis = Analysis(module, graph, fake_mode)
+        analysis = Analysis(module, graph, fake_mode, forced_out)
         for node, fact in analysis.facts.items():
             if inner := closed.get(node.meta.get("closed_checkpoint", 0)):
                 detail = f"{inner.detail}, so the activation checkpoint around it runs in eager"

@@ -77,6 +77,18 @@ def scalar_node(graph: fx.Graph, example: Any, symbols: Mapping[str, fx.Node]) -
     return graph.call_function(torch.Size, (computed,)) if isinstance(example, torch.Size) else computed
 
 
+def scalar_value(example: Any, symbols: Mapping[str, float]) -> Any:
+    """What a number, or a tuple of them, is for these values of its symbols."""
+
+    def compute(leaf: Any) -> Any:
+        names = sorted(symbols_in(leaf))
+        return (
+            _evaluator(leaf, names)(*map(symbols.__getitem__, names)) if isinstance(leaf, SYMBOLIC) else leaf
+        )
+
+    return map_leaves(example, compute)
+
+
 def _evaluator(value: Any, names: list[str]) -> Callable[..., Any]:
     kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)]
     code = compile(python_source(expression_of(value)), "<size expression>", "eval")

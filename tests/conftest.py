@@ -12,7 +12,11 @@ if not HAS_GPU:
 from harness import Target, needs  # noqa: E402
 
 import fusionbackend  # noqa: E402
+from fusionbackend import extend  # noqa: E402
 from fusionbackend.compilation import Compilation  # noqa: E402
+from fusionbackend.executors import EXECUTORS  # noqa: E402
+from fusionbackend.lowering.aten.registry import LOWERINGS, REGISTERED  # noqa: E402
+from fusionbackend.lowering.ir import PRIMITIVES  # noqa: E402
 
 torch.set_num_threads(1)
 
@@ -59,8 +63,8 @@ def fresh(monkeypatch, kernel_cache, request):
         monkeypatch.delenv(variable)
     monkeypatch.setenv("FUSIONBACKEND_CACHE_DIR", str(kernel_cache))
     # Tests share compiled kernels. Passes are kept apart, since some tests put faults into the compiler.
-    environment = Compilation._environment
-    monkeypatch.setattr(Compilation, "_environment", lambda self: [request.node.nodeid, *environment(self)])
+    environment = Compilation.environment
+    monkeypatch.setattr(Compilation, "environment", lambda self: [request.node.nodeid, *environment(self)])
     torch._dynamo.reset()
     fusionbackend.clear_reports()
     torch.manual_seed(0)
@@ -91,3 +95,13 @@ def native(request):
 @pytest.fixture
 def cpu():
     return Target("cpu", "torch")
+
+
+@pytest.fixture
+def extensions_undone():
+    tables = (LOWERINGS, REGISTERED, PRIMITIVES, EXECUTORS, extend._modules)
+    before = [table.copy() for table in tables]
+    yield
+    for table, content in zip(tables, before):
+        table.clear()
+        table.update(content)

@@ -3,6 +3,9 @@
 import copy
 import importlib.util
 import itertools
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -129,3 +132,12 @@ def peak_bytes(work, device):
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(itertools.accumulate(changes, initial=0))
+
+
+def run_python(*arguments, expect=0, cwd=None, **variables):
+    """Runs Python as a user would, and returns what it printed."""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | variables
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=900)
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done.stdout + done.stderr

@@ -20,7 +20,7 @@ MAY_IMPORT = {
 }
 TRAIN = """
 import sys, torch
-assert "fusionbackend" not in sys.modules
+assert {name for name in sys.modules if "fusionb" in name} == {"fusionbackend", "fusionbackend.autoload"}
 model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.GELU(), torch.nn.Linear(16, 1))
 compiled, x = torch.compile(model, backend="fusionbackend"), torch.randn(32, 4)
 optimizer, losses = torch.optim.SGD(model.parameters(), 0.05), []

@@ -1,22 +1,15 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
 from benchmarking.worker import error_ratio
+from harness import run_python
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 def run(script, *arguments):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True, env=environment
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return run_python(SCRIPTS / script, *arguments)
 
 
 def test_demo_prints_losses_timing_and_the_report():

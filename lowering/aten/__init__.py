@@ -16,4 +16,12 @@ from fusionbackend.lowering.aten import (
     views,
 )
 from fusionbackend.lowering.aten.decomposed import DECOMPOSED
-from fusionbackend.lowering.aten.registry import USED_RESULTS, VIEWS, Call, has_lowering, lowering_of, resolve
+from fusionbackend.lowering.aten.registry import (
+    REGISTERED,
+    USED_RESULTS,
+    VIEWS,
+    Call,
+    has_lowering,
+    lowering_of,
+    resolve,
+)

@@ -22,6 +22,8 @@ aten = torch.ops.aten
 LOWERINGS: dict[OpOverload, Callable[..., Any]] = {}
 # Ops whose results share memory with their first argument.
 VIEWS: set[OpOverload] = set()
+# Ops whose rules come from outside the package. Those stand in for the op's own backward too.
+REGISTERED: set[OpOverload] = set()
 # Ops of which only the first few results matter outside torch's own backward.
 USED_RESULTS: dict[OpOverload, int] = {}
 

@@ -121,3 +121,10 @@ def test_integer_arguments_and_sizes_are_run_time_values(target):
     for rows, columns, start in ((7, 3, 2), (9, 5, 4), (20, 16, 3)):
         target.check(function, target.randn(rows, columns), start, compiled=compiled)
     only_graph()
+
+
+def test_saved_tensor_hooks_see_only_real_tensors(cpu):
+    seen = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(type(t)) or t.clone(), lambda t: t):
+        cpu.check(lambda x, y: torch.nn.functional.cross_entropy(x, y), cpu.randn(3, 5), cpu.randint(0, 5, 3))
+    assert set(seen) == {torch.Tensor}

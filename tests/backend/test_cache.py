@@ -1,12 +1,12 @@
 """The disk cache of compiled passes and kernels."""
 
 import os
-import subprocess
-import sys
+import re
 import threading
 
 import pytest
 import torch
+from harness import run_python
 
 import fusionbackend
 from fusionbackend import cache
@@ -149,13 +149,8 @@ print(*[each.cached for each in fusionbackend.reports()[0].subgraphs[0].passes])
 
 def test_another_process_reads_the_passes_and_adds_a_backward(tmp_path):
     def run(output, seed):
-        environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-        environment |= {"FUSIONBACKEND_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed}
-        done = subprocess.run(
-            [sys.executable, "-c", PROCESS, output], capture_output=True, text=True, env=environment
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout.split()
+        settings = {"FUSIONBACKEND_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed}
+        return re.findall("^(?:True|False).*", run_python("-c", PROCESS, output, **settings), re.M)[0].split()
 
     assert run("0", "1") == ["False", "False", "False"]
     assert run("1", "2") == ["True", "True", "False"]

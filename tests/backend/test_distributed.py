@@ -1,35 +1,25 @@
 """DDP, FSDP2 and tensor parallelism, through the example that users start with torchrun."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from harness import run_python
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "distributed.py"
 
 
 def torchrun(ranks, *arguments, **variables):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **variables}
     launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [
-        sys.executable,
-        *launcher,
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-        SCRIPT,
-        *arguments,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return run_python(
+        *launcher, SCRIPT, *arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", **variables
+    )
 
 
-def test_two_gloo_ranks_match_eager():
-    text = torchrun(2, CUDA_VISIBLE_DEVICES="")
+def test_two_gloo_ranks_match_eager(tmp_path):
+    text = torchrun(2, CUDA_VISIBLE_DEVICES="", FUSIONBACKEND_REPORT=str(tmp_path / "report.json"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.rank0.json", "report.rank1.json"]
     assert all(f"{name}: matches eager" in text for name in ("ddp", "fsdp", "tp"))
     assert "ddp: fallbacks: none" in text
     assert "fsdp: fallbacks: none" in text

@@ -2,6 +2,9 @@
 
 import ast
 import json
+import logging
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from harness import only_graph
 import fusionbackend
 from fusionbackend import OptionError, Reason
 from fusionbackend.options import read_options
+from fusionbackend.reporting import progress
 
 
 def partly_supported(x):
@@ -48,6 +52,10 @@ def test_an_option_wins_over_its_variable(monkeypatch):
         ({"report": "out.csv"}, "ends in .txt or .json"),
         ({"dump": __file__}, "this is a file"),
         ({"cache_dir": 3}, "expected a path"),
+        ({"fallback": "aot"}, "unknown runner 'aot'. The choices are eager, inductor"),
+        ({"fallback_ops": "sin, sigmod"}, "no op 'sigmod'. Did you mean sigmoid"),
+        ({"log": "loud"}, "The choices are debug, info"),
+        ({"cudagraphs": "maybe"}, "expected auto, on or off"),
         ({"strikt": True}, "unknown option 'strikt'. Did you mean 'strict'"),
     ],
 )
@@ -131,3 +139,48 @@ def test_a_fault_in_the_compiler_falls_back_with_a_warning(monkeypatch):
     assert [fallback.reason for fallback in only_graph().fallbacks] == [Reason.COMPILER_ERROR]
     with pytest.raises(Exception, match="strict mode allows no fallback"):
         run(lambda x: x.sin(), strict=True)
+
+
+def test_a_misspelt_variable_is_named(monkeypatch):
+    monkeypatch.setenv("FUSIONBACKEND_STRIKT", "1")
+    with pytest.warns(UserWarning, match="FUSIONBACKEND_STRIKT'. Did you mean 'FUSIONBACKEND_STRICT'"):
+        run()
+
+
+@pytest.mark.parametrize(
+    "name", ["silu", " F.SiLU ", "aten.silu.default", "aten::silu_", "torch.ops.aten.silu", "silu,mm"]
+)
+def test_an_op_can_be_forced_out(name):
+    run(lambda x: torch.nn.functional.silu(x.exp()).cos(), fallback_ops=name, strict=True)
+    assert [(each.op, each.reason) for each in only_graph().fallbacks] == [("silu", Reason.FORCED)]
+
+
+def test_inductor_can_run_the_fallbacks(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        torch._TorchCompileInductorWrapper,
+        "__call__",
+        lambda _, graph, *rest, **more: seen.append(graph.code) or graph,
+    )
+    run(fallback=" Inductor ")
+    assert ["bessel_j0" in code and "sin" not in code for code in seen] == [True]
+    assert "fallback, 1 op, run by inductor" in str(only_graph())
+
+
+def test_the_log_goes_through_logging(caplog):
+    try:
+        run(log="DEBUG")
+    finally:
+        logging.getLogger("fusionbackend").setLevel(logging.NOTSET)
+    records = [record for record in caplog.records if record.name == "fusionbackend"]
+    assert {record.levelname for record in records} == {"DEBUG", "INFO"}
+    assert any("bessel_j0" in record.message for record in records)
+
+
+def test_a_long_task_shows_on_a_terminal_and_is_erased(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    with progress.progress("compiling"):
+        while "fusionbackend: compiling (" not in capsys.readouterr().err:
+            time.sleep(0.01)
+    assert capsys.readouterr().err.endswith("\r\x1b[K")

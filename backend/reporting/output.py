@@ -1,18 +1,22 @@
 """Keeps the process's reports, and writes them where the `report` switch says."""
 
+import atexit
 import itertools
-import json
 import os
 import sys
 import threading
 import warnings
 from pathlib import Path
 
-from fusionbackend.report import GraphReport
+import torch
 
-JSON_VERSION = 1
+from fusionbackend.report import GraphReport
+from fusionbackend.reporting.document import Report
+from fusionbackend.reporting.progress import log
 
 _lock = threading.RLock()
+# The file that each target has been written to.
+_files: dict[Path, Path] = {}
 _numbers = itertools.count()
 _reports: list[tuple[GraphReport, str | Path | None]] = []
 
@@ -35,19 +39,37 @@ def new_report(target: str | Path | None) -> GraphReport:
 
 
 def publish(target: str | Path | None, news: str) -> None:
-    """Print what is new, or write the file again with every graph that belongs in it."""
+    """Log and print what is new, or write the file again with every graph that belongs in it."""
+    log.info(news)
     if target == "stderr":
         print(news, file=sys.stderr)
     elif isinstance(target, Path):
         with _lock:
-            graphs = [report for report, destination in _reports if destination == target]
-            if target.suffix.lower() == ".json":
-                text = json.dumps(
-                    {"version": JSON_VERSION, "graphs": [g.to_dict() for g in graphs]}, indent=2
-                )
-            else:
-                text = "\n\n".join(map(str, graphs))
-            write_file(target, text + "\n")
+            _files[target] = _for_this_rank(target)
+            _write_report(target)
+
+
+def _for_this_rank(path: Path) -> Path:
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        rank, ranks = str(distributed.get_rank()), str(distributed.get_world_size())
+    else:
+        rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
+    return path.with_suffix(f".rank{rank}{path.suffix}") if rank.isdigit() and ranks != "1" else path
+
+
+def _write_report(target: Path) -> None:
+    if graphs := [report for report, destination in _reports if destination == target]:
+        write_file(_files[target], Report(graphs).render(target.suffix))
+
+
+@atexit.register
+def _write_final_counts() -> None:
+    """Replays of CUDA graphs are counted all along."""
+    with _lock:
+        for target, file in _files.items():
+            if file.exists():
+                _write_report(target)
 
 
 def write_file(path: Path, text: str) -> None:

@@ -1,0 +1,5 @@
+import sys
+
+from fusionbackend.command import main
+
+sys.exit(main())

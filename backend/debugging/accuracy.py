@@ -1,0 +1,182 @@
+"""Runs a function compiled, in eager and in float64, and tells rounding from a fault."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.dtypes import LOW_PRECISION
+from fusionbackend.lowering.strides import may_overlap, with_strides
+from fusionbackend.lowering.trees import leaves, map_leaves
+
+Function = Callable[..., Any]
+# For each output, its cotangent or None.
+Cotangents = Sequence[Tensor | None]
+
+
+class Difference(NamedTuple):
+    """One result's distances from the float64 one, relative to its size."""
+
+    label: str
+    ours: float
+    eagers: float
+    is_fault: bool
+
+    def __str__(self) -> str:
+        return f"{self.label} is off by {self.ours:.2g}, and in eager by {self.eagers:.2g}"
+
+
+class _InFloat64(torch_internals.TorchDispatchMode):
+    """Widens every cast and factory, autocast's among them, and notes the coarsest type that it replaced."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.epsilon = torch.finfo(torch.float64).eps
+
+    def widened(self, leaf: Any) -> Any:
+        dtype = leaf.dtype if isinstance(leaf, Tensor) else leaf
+        if not isinstance(dtype, torch.dtype) or dtype not in (*LOW_PRECISION, torch.float32):
+            return leaf
+        self.epsilon = max(self.epsilon, torch.finfo(dtype).eps)
+        return leaf.double() if isinstance(leaf, Tensor) else torch.float64
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_leaves((args, kwargs or {}), self.widened)
+        result = op(*args, **kwargs)
+        return self.widened(result) if isinstance(result, Tensor) else result
+
+
+def copy_of(value: Any) -> Any:
+    """A tensor of its own with the same strides, and no history."""
+    if not isinstance(value, Tensor):
+        return value
+    source = value.detach()
+    if may_overlap(source.shape, source.stride()) and 0 not in source.stride():
+        return source.clone()
+    return with_strides(source.clone(), source.stride())
+
+
+@contextlib.contextmanager
+def random_state_kept(values: Sequence[Any]) -> Iterator[None]:
+    gpus = {x.device.index for x in leaves(list(values), Tensor) if x.is_cuda}
+    with torch.random.fork_rng(
+        sorted(gpus) or range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    ):
+        yield
+
+
+class _Fresh(torch.autograd.Function):
+    """A tensor that has a history and so, unlike a leaf, may be written to."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return copy_of(x)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Tensor:
+        return g
+
+
+def writable_copies(values: Sequence[Any]) -> list[Any]:
+    with torch.enable_grad():
+        return [_Fresh.apply(x) if getattr(x, "requires_grad", False) else copy_of(x) for x in values]
+
+
+def results_of(function: Function, inputs: Sequence[Any], cotangents: Cotangents | None) -> dict[str, Any]:
+    """The outputs and the inputs as they end up, or with `cotangents` the gradients."""
+    roots = {
+        i: x.detach().requires_grad_() for i, x in enumerate(inputs) if getattr(x, "requires_grad", False)
+    }
+    arguments = writable_copies([roots.get(i, x) for i, x in enumerate(inputs)])
+    outputs = list(function(*arguments))
+    if cotangents is None:
+        written = {f"input {i} after the call": x for i, x in enumerate(arguments) if isinstance(x, Tensor)}
+        return {f"output {i}": x for i, x in enumerate(outputs)} | written
+    live = [(x, g.to(x.dtype)) for x, g in zip(outputs, cotangents) if g is not None and x.requires_grad]
+    if not (live and roots):
+        return {}
+    seeds, seed_cotangents = zip(*live)
+    gradients = torch.autograd.grad(seeds, list(roots.values()), seed_cotangents, allow_unused=True)
+    return {f"the gradient of input {i}": gradient for i, gradient in zip(roots, gradients)}
+
+
+def compare(
+    compiled: Function, eager: Function, inputs: Sequence[Any], cotangents: Cotangents | None
+) -> list[Difference]:
+    """Forward's results, or backward's for `cotangents`. The inputs and the random state are left alone."""
+    mode = _InFloat64()
+
+    def in_float64(*arguments: Any) -> Any:
+        with mode:
+            return eager(*arguments)
+
+    with random_state_kept(inputs), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        ours, eagers = (results_of(function, inputs, cotangents) for function in (compiled, eager))
+        with torch.enable_grad():
+            wide = [mode.widened(x) for x in inputs]
+        exact = results_of(in_float64, wide, cotangents)
+    sizes = [_size(x) / math.sqrt(max(x.numel(), 1)) for x in exact.values() if _is_float(x)]
+    # A gradient that is zero in exact arithmetic is all rounding, of terms as large as the other gradients'.
+    floor = 0.01 * max(sizes, default=0) * (cotangents is not None)
+    # Sums of float32 terms in another order differ by many roundings.
+    tolerance = mode.epsilon if mode.epsilon > 1e-4 else 100 * mode.epsilon
+    return [
+        _difference(label, ours.get(label), eagers[label], x, tolerance, floor) for label, x in exact.items()
+    ]
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _size(x: Tensor) -> float:
+    return float(x.detach().double().nan_to_num(0, 0, 0).norm())
+
+
+def _difference(label: str, ours: Any, eager: Any, exact: Any, tolerance: float, floor: float) -> Difference:
+    if ours is None or eager is None or (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        is_fault = ours is not None or eager is not None
+        return Difference(label, math.inf if is_fault else 0, 0, is_fault)
+    ours, eager, exact = (x.detach() for x in (ours, eager, exact))
+    if not ours.is_floating_point():
+        shares = [float((x != exact).sum()) / max(x.numel(), 1) for x in (ours, eager)]
+        return Difference(label, shares[0], shares[1], shares[0] > 2 * shares[1] + tolerance)
+    finite = eager.isfinite() & exact.isfinite()
+    agrees = [(ours == x) | (ours.isnan() & x.isnan()) for x in (eager, exact)]
+    if not torch.where(finite, ours.isfinite(), agrees[0] | agrees[1] | exact.isfinite()).all():
+        return Difference(label, math.inf, 0, True)
+    size = max(_size(exact.where(finite, 0)), floor * math.sqrt(exact.numel()), 1e-300)
+    errors = [_size((x.double() - exact).where(finite, 0)) / size for x in (ours, eager)]
+    return Difference(label, errors[0], errors[1], errors[0] > 2 * errors[1] + tolerance)
+
+
+def worst(differences: Sequence[Difference]) -> Difference | None:
+    return max(differences, key=lambda each: (each.is_fault, each.ours), default=None)
+
+
+def cotangents_for(function: Function, inputs: Sequence[Any]) -> Cotangents:
+    """Random ones, for every output that has a gradient."""
+    with random_state_kept(inputs):
+        results = results_of(function, inputs, None)
+        outputs = [x for label, x in results.items() if label.startswith("output")]
+        return [torch.randn_like(x) if x.requires_grad else None for x in outputs]
+
+
+def is_random(function: Function, inputs: Sequence[Any]) -> bool:
+    def state() -> list[Tensor]:
+        return [
+            torch.get_rng_state(),
+            *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()),
+        ]
+
+    with random_state_kept([]):
+        before = state()
+        results_of(function, inputs, None)
+        return not all(map(torch.equal, before, state()))

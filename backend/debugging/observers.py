@@ -1,0 +1,126 @@
+"""Watches a pass step by step, to time its regions or to find the first one that is wrong."""
+
+from __future__ import annotations
+
+import abc
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusionbackend.debugging.accuracy import copy_of, random_state_kept
+from fusionbackend.executors import CompiledPass, Region, compile_pass
+from fusionbackend.executors.codegen import Attempt
+from fusionbackend.executors.plan import PassFunction
+from fusionbackend.executors.rescue import as_program
+from fusionbackend.executors.torch import TorchExecutor
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.dtypes import LOW_PRECISION
+from fusionbackend.lowering.sizes import evaluate
+from fusionbackend.report import RegionReport
+
+# Long enough for the host to queue a step behind it, so that only the GPU's time is measured.
+_HEAD_START_CYCLES = 500_000
+
+
+@dataclass
+class Watched:
+    """A pass, and the row of its report that each of its regions belongs to."""
+
+    compiled: CompiledPass
+    rows: Sequence[RegionReport]
+
+
+class Observer(abc.ABC):
+    @abc.abstractmethod
+    def run(self, watched: Watched, plain: PassFunction, arguments: list[Any]) -> list[Any]:
+        """Stand in for `plain(arguments)`."""
+
+
+class Timer(Observer):
+    def __init__(self) -> None:
+        self._bytes: dict[int, int] = {}
+
+    def run(self, watched: Watched, plain: PassFunction, arguments: list[Any]) -> list[Any]:
+        plan = watched.compiled.plan
+        sizes = dict(zip(plan.symbols, arguments[len(plan.inputs) :]))
+        with random_state_kept(arguments):  # Libraries set themselves up in the first run.
+            plain(list(map(copy_of, arguments)))
+        marks: list[Any] = []
+
+        def mark(*_: Any) -> None:
+            marks.append(
+                torch.cuda.current_stream().record_event(torch.cuda.Event(True))
+                if plan.gpu
+                else time.perf_counter()
+            )
+
+        def start(*_: Any) -> None:
+            if plan.gpu:
+                torch_internals.stall_gpu(_HEAD_START_CYCLES)
+            mark()
+
+        outputs = plan.load_watched(watched.compiled.rescue, start, mark)(arguments)
+        if plan.gpu:
+            torch.cuda.synchronize(plan.gpu)
+        for row, step, begin, end in zip(watched.rows, plan.steps, marks[::2], marks[1::2]):
+            row.microseconds = (row.microseconds or 0) + 1e3 * (
+                begin.elapsed_time(end) if plan.gpu else 1e3 * (end - begin)
+            )
+            self._bytes[id(row)] = self._bytes.get(id(row), 0) + evaluate(step.moved_bytes, sizes)
+            row.gigabytes_per_second = self._bytes[id(row)] / max(row.microseconds, 1e-3) / 1e3
+        return outputs
+
+
+class RegionChecker(Observer):
+    """Runs each region again through torch's own ops, on the same operands."""
+
+    def __init__(self) -> None:
+        self.first_wrong: Region | None = None
+
+    def run(self, watched: Watched, plain: PassFunction, arguments: list[Any]) -> list[Any]:
+        compiled = watched.compiled
+        expected: list[Any] = []
+
+        def before(index: int, operands: list[Any]) -> None:
+            region = compiled.regions[index]
+            expected.clear()
+            if self.first_wrong is None and _is_comparable(region):
+                program = as_program(Attempt(region, compiled.results[index]), compiled.placement)
+                strides = [compiled.placement.buffers[value] for value in region.reads]
+                reference = compile_pass(
+                    "reference", program, strides, [TorchExecutor(region.executor.cache)], print
+                )
+                expected.extend(reference.plan.load(reference.rescue)(operands))
+
+        def after(index: int, results: list[Any]) -> None:
+            region = compiled.regions[index]
+            is_coarse = any(
+                x.dtype in LOW_PRECISION for node in region.nodes for x in (*node.inputs, node.output)
+            )
+            for value, got, want in zip(compiled.results[index], results, expected):
+                if value.made_by(P.strip_sums):  # Only their total is specified.
+                    got, want = got.sum(0), want.sum(0)
+                if not _is_close(got, want, 0.03 if is_coarse else 1e-3):
+                    self.first_wrong = region
+
+        return compiled.plan.load_watched(compiled.rescue, before, after)(arguments)
+
+
+def _is_comparable(region: Region) -> bool:
+    """Attention leaves padded rows unspecified, and each kernel has a dropout of its own."""
+    params = region.roots[0].params
+    is_open = params.get("dropout") or "query_lengths" in params.get("extras", ())
+    return not isinstance(region.executor, TorchExecutor) and not is_open
+
+
+def _is_close(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
+    got, want = got.double(), want.double()
+    if not torch.equal(got.isfinite(), want.isfinite()):
+        return False
+    return bool(
+        (got - want).nan_to_num(0, 0, 0).norm() <= tolerance * want.nan_to_num(0, 0, 0).norm() + 1e-30
+    )

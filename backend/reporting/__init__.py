@@ -1,0 +1,1 @@
+"""Reports as text, JSON and HTML, the log, and the progress line."""
