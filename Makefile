@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+NEWEST := $(VENV)-newest
+# The tests that lean most on the internals of torch, Triton and transformers.
+NEWEST_TESTS := tests/splitter tests/lowering/test_mutation.py \
+	$(addprefix tests/backend/test_,$(addsuffix .py,autograd autoload extend reports training_loops model_families))
+
+.PHONY: demo test test-newest lint install
 
 demo: install
 	$(BIN)/python scripts/demo.py
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+test-newest: $(NEWEST)/dependencies
+	$(NEWEST)/bin/pip install -q --no-deps --no-build-isolation --force-reinstall .
+	$(NEWEST)/bin/pytest -n auto --maxprocesses 8 -k "not padded-dynamic" $(NEWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,4 +32,9 @@ install: $(VENV)/dependencies
 $(VENV)/dependencies: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(NEWEST)/dependencies: pyproject.toml
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install -q --no-compile torch transformers accelerate peft networkx pytest pytest-xdist "setuptools>=77"
 	touch $@

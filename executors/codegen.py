@@ -15,7 +15,7 @@ from fusionbackend.lowering.ir import Kind, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.printer import format_origin
 from fusionbackend.lowering.sizes import Expr, Shape
-from fusionbackend.lowering.strides import is_dense
+from fusionbackend.lowering.strides import is_dense, same_layout
 
 
 class Attempt(NamedTuple):
@@ -138,7 +138,7 @@ class FunctionWriter:
     def continue_in(self, result: Value, base: Value) -> bool:
         """Take over the memory of `base`, if it then holds the same elements in the same places."""
         placement = self.placement
-        lies_alike = placement.strides_of(base) == placement.buffers[result]
+        lies_alike = same_layout(base.shape, placement.strides_of(base) or (), self._strides(result))
         return lies_alike and self.take_over(result, placement.buffer_of(base))
 
     def start_from(self, result: Value, base: Value, may_overwrite: bool) -> None:

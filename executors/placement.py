@@ -85,7 +85,8 @@ class Placement:
         sharers = Counter(map(self.buffer_of, outputs))
         for output, position in inputs_by_output.items():
             new, old = outputs[output], self.program.inputs[position]
-            if sharers[self.buffer_of(new)] == 1 and self.strides_of(new) == self.buffers[old]:
+            lies_alike = same_layout(old.shape, self.strides_of(new) or (), self.buffers[old] or ())
+            if lies_alike and sharers[self.buffer_of(new)] == 1:
                 self.updates[self.buffer_of(new)] = old
 
     def roots(self) -> Iterator[Node]:

@@ -275,7 +275,7 @@ def test_inside_a_graph_that_the_caller_captures():
 
 
 def test_threads_on_streams_of_their_own():
-    twins, inputs, results = Twins(), [batch() for _ in range(20)], {}
+    twins, inputs, results = Twins(fullgraph=False), [batch() for _ in range(20)], {}
     twins.step()
     torch.cuda.synchronize()
 

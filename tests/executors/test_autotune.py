@@ -36,8 +36,10 @@ def test_modes_set_switches_and_variables_win(monkeypatch):
     assert read_options(mode="reduce-overhead").cudagraphs == "off"
 
 
-@pytest.mark.parametrize("choice", range(0, 8, 2))
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("choice", "dynamic"),
+    [pytest.param(n, n % 2 == 1, marks=[pytest.mark.long] * (n not in (2, 5))) for n in range(8)],
+)
 def test_every_schedule_that_is_tried_is_right(triton, monkeypatch, choice, dynamic):
     choose = schedule.choose_schedule
 

@@ -98,7 +98,9 @@ def test_random_program(target, seed):
     y = target.randn(*reversed(shape), dtype=torch.float64, grad=False)
     inputs = x, y.permute(*reversed(range(y.dim()))).requires_grad_(), target.randint(0, 100, 5)
     inputs += (target.randn(3, dtype=torch.float64, grad=False),)
-    source, namespace = random_program(rng, inputs), {"torch": torch, "F": F}
+    # An invalid statement would cost a GPU its context.
+    on_host = [each.detach().cpu().requires_grad_(each.requires_grad) for each in inputs]
+    source, namespace = random_program(rng, on_host), {"torch": torch, "F": F}
     print(source)
     exec(source, namespace)
     # nvFuser hits internal asserts on some of these. The next executor must then give the right values.

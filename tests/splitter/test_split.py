@@ -150,7 +150,7 @@ def test_autocast_carries_across_borders(target, outside):
 
     with torch.autocast(target.device, torch.bfloat16, enabled=outside):
         args = target.randn(4, 4), target.randn(4, 4)
-        got, want = target.compile(function, strict=False)(*args), function(*args)
+        got, want = target.compile(function, fallback_ops="addbmm")(*args), function(*args)
         assert torch.is_autocast_enabled(target.device) == outside
     assert "f" in kinds()
     torch.testing.assert_close(got, want)
