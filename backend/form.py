@@ -19,7 +19,7 @@ from fusionbackend.lowering.attention_rewrite import rewrite_attention
 from fusionbackend.lowering.fingerprint import fingerprint
 from fusionbackend.lowering.higher_order import is_gradient_program
 from fusionbackend.lowering.ir import Program
-from fusionbackend.lowering.passes import Passes, without_gradients
+from fusionbackend.lowering.passes import Passes, Rewrites, without_gradients
 from fusionbackend.lowering.recording import TensorMeta
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import densified
@@ -122,9 +122,11 @@ class Form:
     def _passes(self) -> Passes:
         source = self._source
         lowered = dataclasses.replace(source.lowered, program=self._programs[0])
-        is_fused = any(executor.fuses for executor in source.compilation.executors)
+        fusers = [executor for executor in source.compilation.executors if executor.fuses]
+        # Without fusion, joining the siblings' cotangents costs a copy and its memory.
+        rewrites = Rewrites(merge=bool(fusers), chunk=not fusers or fusers[0].takes_chunks)
         return Passes(
-            lowered, stored_values, is_fused, source.volatile_inputs, source.volatile_results, self._saved
+            lowered, stored_values, rewrites, source.volatile_inputs, source.volatile_results, self._saved
         )
 
     @functools.cached_property

@@ -73,6 +73,8 @@ class Executor(abc.ABC):
     name: ClassVar[str]
     # Whether it computes its nodes' operands in place, so that only some values need a buffer.
     fuses: ClassVar[bool]
+    # Whether it compiles a loss that has been cut into chunks in reasonable time.
+    takes_chunks: ClassVar[bool] = True
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache

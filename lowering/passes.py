@@ -1,6 +1,7 @@
 """Splits a lowered subgraph into a forward pass and, on demand, its backward passes."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.accumulation import accumulate_in_place
@@ -20,6 +21,13 @@ from fusionbackend.lowering.unsupported import Unsupported
 StoredValues = Callable[[Program, Sequence[Shape]], Collection[Value]]
 
 
+class Rewrites(NamedTuple):
+    """The rewrites of matmuls that suit the executors."""
+
+    merge: bool
+    chunk: bool
+
+
 class Passes:
     """`forward` returns the subgraph's results and then the values saved for backward.
 
@@ -32,7 +40,7 @@ class Passes:
         self,
         lowered: Lowered,
         stored_values: StoredValues,
-        is_fused: bool,
+        rewrites: Rewrites,
         volatile_inputs: Collection[int] = (),
         volatile_results: Collection[int] = (),
         saved_numbers: Sequence[int] | None = None,
@@ -40,9 +48,8 @@ class Passes:
         self._lowered = lowered
         source = lowered.program
         if not is_gradient_program(source):
-            # Without fusion, joining the siblings' cotangents costs a copy and its memory.
-            source = merge_siblings(source, self._needing_gradients(source)) if is_fused else source
-            source = chunk_losses(source)
+            source = merge_siblings(source, self._needing_gradients(source)) if rewrites.merge else source
+            source = chunk_losses(source) if rewrites.chunk else source
         self._source = source
         self._sources = self._needing_gradients(source)
         # Merged matmuls seem to connect more than they do, so gradient paths are read off the original.

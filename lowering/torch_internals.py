@@ -237,3 +237,8 @@ def is_ops_backward(node_name: str) -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it when the backward that is running has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_caching_allocator() -> bool:
+    """Any other would hand a workspace back to the driver while a graph still uses it."""
+    return torch.cuda.get_allocator_backend() == "native" and torch._C._cuda_cudaCachingAllocator_is_enabled()

@@ -91,6 +91,8 @@ class Replayer:
         return None
 
     def _start(self, sizes: Sizes) -> str | None:
+        if not torch_internals.has_caching_allocator():
+            return self._break("torch's caching allocator is not in use")
         try:
             capture.runtime()
             # Results and gradients outlive a step, so each kind would move the others' addresses.

@@ -57,6 +57,7 @@ def _sliced_or_indexed(node: Node) -> Sequence[Value]:
 class NvfuserExecutor(Executor):
     name = "nvfuser"
     fuses = True
+    takes_chunks = False
 
     def unavailable(self) -> str | None:
         return why_not_importable() or missing_gpu()

@@ -65,3 +65,8 @@ def isin(call: Call, x: Value, members: Value, **options: bool) -> Value:
 @lowers(aten._grouped_mm.default)
 def grouped_mm(call: Call, *_: Any, **options: Any) -> Value:
     raise Unsupported("multiplies groups whose sizes depend on data", Reason.DATA_DEPENDENT)
+
+
+@lowers(aten._assert_async.default, aten._assert_async.msg)
+def assertion(call: Call, *_: Any) -> Value:
+    raise Unsupported("raises an error that depends on data", Reason.DATA_DEPENDENT)

@@ -71,7 +71,7 @@ def test_checkpointing_saves_as_much_memory_as_in_eager(native):
     inputs = zoo.batch("llama", native.device, 8, 128, padded=False)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     peaks = []
-    for call in (native.compile(model), model):
+    for call in (native.compile(model, fullgraph=False), model):
         for _ in range(4):
             model.zero_grad()
             peak = peak_bytes(lambda call=call: call(**inputs).loss.backward(), native.device)

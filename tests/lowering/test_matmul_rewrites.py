@@ -114,21 +114,19 @@ def head_operands(target, dtype, length=20):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_head_and_its_loss_run_in_chunks(fuser, small_chunks, loss):
+def test_a_head_and_its_loss_run_in_chunks(triton, small_chunks, loss):
     function = lambda x, w, b, y: LOSSES[loss](F.linear(x, w, b), y)  # noqa: E731
-    fuser.check_accuracy(
-        function, *head_operands(fuser, torch.bfloat16), strict="nvfuser" not in fuser.executors
-    )
+    triton.check_accuracy(function, *head_operands(triton, torch.bfloat16))
     assert launches("matmul")[0] == 8
     assert only_graph().subgraphs[0].saved_bytes < 40 * 123 * 2 / 2
 
 
-def test_chunks_with_symbolic_rows_and_a_tied_weight(target, small_chunks):
-    table = torch.nn.Parameter(target.randn(123, 8))
+def test_chunks_with_symbolic_rows_and_a_tied_weight(native, small_chunks):
+    table = torch.nn.Parameter(native.randn(123, 8))
     function = lambda y: LOSSES["plain"](F.linear(F.embedding(y.clamp(min=0), table), table), y)  # noqa: E731
-    compiled = target.compile(function, dynamic=True)
+    compiled = native.compile(function, dynamic=True)
     for length in (20, 7):
-        labels = head_operands(target, torch.float32, length)[-1]
+        labels = head_operands(native, torch.float32, length)[-1]
         got, want = (
             (loss, torch.autograd.grad(loss, table)) for loss in (compiled(labels), function(labels))
         )
