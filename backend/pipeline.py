@@ -128,7 +128,12 @@ def _fallback_runner(eager: Runner, report: SubgraphReport, options: Options) ->
         "def fallback(*args):\n    return run(*args)\n", "fallback", {"__name__": __name__, "run": eager}
     )
     compiled = functools.cache(lambda: torchs_own_compile()(caller, backend="inductor"))
-    return lambda *args: compiled()(*args)
+
+    def run(*args: Any) -> Any:
+        with torch_internals.nested_compiles_allowed():
+            return compiled()(*args)
+
+    return run
 
 
 def _writing_a_repro_first(run: Runner, report: SubgraphReport, compilation: Compilation) -> Runner:

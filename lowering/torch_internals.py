@@ -239,6 +239,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def has_caching_allocator() -> bool:
-    """Any other would hand a workspace back to the driver while a graph still uses it."""
-    return torch.cuda.get_allocator_backend() == "native" and torch._C._cuda_cudaCachingAllocator_is_enabled()
+@contextlib.contextmanager
+def nested_compiles_allowed() -> Iterator[None]:
+    """Inside a call with `fullgraph=True`, Dynamo would pass over any other compiled function."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_eval_frame_override"):
+        yield
+        return
+    before = frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
+    try:
+        yield
+    finally:
+        frames.set_eval_frame_override(before)

@@ -36,7 +36,8 @@ def chart(times: dict[str, dict[str, float]]) -> str:
             parts.append(f'<text x="{_LEFT + length + 5:.0f}" y="{y + 11}">{each[name]:.1f}</text>')
             y += _BAR
         y += _GAP
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" width="730" height="{y}" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" width="730" height="{y}" {font}>'
     return "\n".join([start, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"])
 
 

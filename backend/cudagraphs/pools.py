@@ -5,6 +5,7 @@ In the default pool, whatever else the program allocates would move them.
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,12 @@ import torch
 from fusionbackend.lowering import torch_internals
 
 T = TypeVar("T")
+
+
+def has_caching_allocator() -> bool:
+    """Any other would hand a workspace back to the driver while a graph still uses it."""
+    is_off = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0")
+    return not is_off and torch.cuda.get_allocator_backend() == "native"
 
 
 def _destroy(holder: list[torch.cuda.MemPool], device: int) -> None:

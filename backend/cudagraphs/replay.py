@@ -91,7 +91,7 @@ class Replayer:
         return None
 
     def _start(self, sizes: Sizes) -> str | None:
-        if not torch_internals.has_caching_allocator():
+        if not pools.has_caching_allocator():
             return self._break("torch's caching allocator is not in use")
         try:
             capture.runtime()

@@ -73,7 +73,7 @@ class Checked:
         self, name: str, inputs: list[Any], cotangents: accuracy.Cotangents | None, mode: Mode
     ) -> None:
         try:
-            with mode_restored() as now:
+            with mode_restored() as now, torch_internals.nested_compiles_allowed():
                 mode.switch_from(now)
                 report = self._judge(name, inputs, cotangents)
         except FusionBackendError:

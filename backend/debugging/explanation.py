@@ -22,7 +22,11 @@ def explain(function: Callable[..., Any], /, *args: Any, measure: bool = False, 
     Backward runs too, from the loss if there is one, and leaves every `.grad` alone. With `measure`, each
     region gets its time and bandwidth.
     """
-    options = dataclasses.replace(read_options(), strict=False, cudagraphs="off")
+    options = read_options()
+    # A check's trial runs would be added to the times.
+    options = dataclasses.replace(
+        options, strict=False, cudagraphs="off", check=options.check and not measure
+    )
     compilations: list[Compilation] = []
 
     def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ code, pre { font: 13px ui-monospace, monospace; overflow-wrap: anywhere; white-s
 table { border-collapse: collapse; width: 100%; margin: .5rem 0; }
 th, td { text-align: left; vertical-align: top; padding: .25rem .75rem .25rem 0; }
 tr { border-top: 1px solid var(--line); }
+td:first-child code { white-space: nowrap; }
 .number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }
 .split { display: flex; flex-wrap: wrap; gap: 2px; margin: .75rem 0; }
 .split a { min-width: 1.6rem; padding: .4rem .2rem; text-align: center; color: #fff; text-decoration: none; }

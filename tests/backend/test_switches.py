@@ -155,14 +155,15 @@ def test_an_op_can_be_forced_out(name):
     assert [(each.op, each.reason) for each in only_graph().fallbacks] == [("silu", Reason.FORCED)]
 
 
-def test_inductor_can_run_the_fallbacks(monkeypatch):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_inductor_can_run_the_fallbacks(cpu, monkeypatch, fullgraph):
     seen = []
     monkeypatch.setattr(
         torch._TorchCompileInductorWrapper,
         "__call__",
         lambda _, graph, *rest, **more: seen.append(graph.code) or graph,
     )
-    run(fallback=" Inductor ")
+    cpu.check(partly_supported, cpu.randn(3), strict=False, fullgraph=fullgraph, fallback=" Inductor ")
     assert ["bessel_j0" in code and "sin" not in code for code in seen] == [True]
     assert "fallback, 1 op, run by inductor" in str(only_graph())
 
