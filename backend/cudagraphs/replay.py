@@ -16,6 +16,7 @@ from fusionbackend.cudagraphs.recordings import PartFunctions, Recordings
 from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction, in_clean_state, load_source
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.sizes import evaluate
+from fusionbackend.lowering.strides import is_dense
 from fusionbackend.report import PassReport
 
 # The host needs about 25 microseconds for a launch, and has Dynamo and autograd to serve too.
@@ -157,7 +158,7 @@ class Replayer:
     def _stage(self, arguments: list[Any], buffers: dict[str, Any]) -> dict[str, Any]:
         """Replace the small inputs that may move by copies, and return them."""
         if self._staged is None:
-            self._staged = [i for i in self._foreign_inputs if self._may_move(arguments[i])]
+            self._staged = [i for i in self._foreign_inputs if self._may_move(i, arguments[i])]
         originals = {self._plan.inputs[position]: arguments[position] for position in self._staged}
         if originals:
             sources = list(originals.values())
@@ -166,9 +167,13 @@ class Replayer:
             buffers.update(zip(originals, copies))
         return originals
 
-    def _may_move(self, tensor: torch.Tensor) -> bool:
+    def _may_move(self, position: int, tensor: torch.Tensor) -> bool:
+        # A copy has the planned strides only if those leave no gaps, whatever the sizes.
+        planned = self._plan.buffers.get(self._plan.inputs[position])
+        if planned is None or not is_dense(planned.shape, planned.strides):
+            return False
         is_small = tensor.device == self._plan.gpu and tensor.nbytes <= _LARGEST_STAGED_BYTES
-        return is_small and tensor.is_contiguous() and not isinstance(tensor, torch.nn.Parameter)
+        return is_small and not isinstance(tensor, torch.nn.Parameter)
 
 
 def _empty_like_each(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
