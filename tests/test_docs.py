@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import fusionbackend
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -24,8 +26,6 @@ def run_example(source, folder, monkeypatch):
 
 @pytest.mark.parametrize("source", EXAMPLES)
 def test_example(source, tmp_path, monkeypatch, extensions_undone):
-    import fusionbackend
-
     run_example(source, tmp_path, monkeypatch)
     assert fusionbackend.reports()
 
@@ -34,7 +34,7 @@ def test_example(source, tmp_path, monkeypatch, extensions_undone):
 def test_the_architecture_page_shows_the_real_dump(tmp_path, monkeypatch):
     page = (ROOT / "docs" / "architecture.md").read_text()
     run_example(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[0], tmp_path, monkeypatch)
-    shown = re.findall(r"`(\w+\.py)`[^`]*?\n\n```py\n(.*?)^```", page, re.M | re.S)
+    shown = re.findall(r"`(\w+\.py)`[^`]*?\n\n```text\n(.*?)^```", page, re.M | re.S)
     assert len(shown) == 5
     for name, text in shown:
         assert next(tmp_path.rglob(name)).read_text().strip() == text.strip(), name

@@ -11,7 +11,7 @@ from operators.verdicts import Outcome, Settings, Verdict
 _INTRODUCTION = """\
 # Supported operators
 
-An op that does not compile runs in eager, and [the report](switches.md) names it. This page is written by
+An op that does not compile runs in eager, and [the report](debugging.md) names it. This page is written by
 
 ```sh
 python scripts/check_operators.py --page docs/operators.md

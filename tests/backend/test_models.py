@@ -10,7 +10,6 @@ import transformers
 from harness import assert_as_accurate, only_graph
 
 import fusionbackend
-from fusionbackend.executors.triton.launcher import Launcher
 
 SMALL = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 101}
 DECODER = SMALL | {"num_key_value_heads": 2, "intermediate_size": 88}
@@ -86,10 +85,7 @@ def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
     assert [compiled.name for compiled in only_graph().subgraphs[0].passes] == ["forward", "backward"]
 
 
-def test_kernels_and_saved_bytes_of_a_decoder_layer(triton, monkeypatch):
-    # Counting needs no interpreter.
-    monkeypatch.setattr(Launcher, "__call__", lambda *_: None)
-
+def test_kernels_and_saved_bytes_of_a_decoder_layer(triton):
     def measure(layers):
         torch._dynamo.reset()
         config = DECODER | {"num_hidden_layers": layers, "hidden_size": 128, "use_cache": False}
