@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import assert_as_accurate, only_graph
+import zoo
+from harness import assert_as_accurate, only_graph, peak_bytes
 
 import fusionbackend
 
@@ -110,6 +111,19 @@ def test_200_adamw_steps_follow_eagers_loss_curve(native):
     assert eager[-20:].mean() < 0.6 * eager[0]
     # The demo trains in float32 on the CPU and under bfloat16 autocast on a GPU.
     torch.testing.assert_close(compiled, eager, rtol=0, atol=1e-3 if native.device == "cpu" else 2e-2)
+
+
+def test_a_checkpointed_llama_needs_no_more_memory_than_in_eager(native):
+    model = zoo.build("llama", native.device, num_hidden_layers=6, intermediate_size=256, use_cache=False)
+    inputs = zoo.batch("llama", native.device, 8, 128, padded=False)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    peaks = []
+    for call in (native.compile(model), model):
+        for _ in range(4):
+            model.zero_grad()
+            peak = peak_bytes(lambda call=call: call(**inputs).loss.backward(), native.device)
+        peaks.append(peak)
+    assert peaks[0] <= 1.05 * peaks[1]
 
 
 def test_gradient_checkpointing_compiles_whole_and_saves_less(native):

@@ -67,14 +67,20 @@ def test_a_compiled_optimizer_step(triton, name):
 
 
 def test_checkpointing_saves_as_much_memory_as_in_eager(native):
-    model = zoo.build("llama", native.device, num_hidden_layers=6, intermediate_size=256, use_cache=False)
-    inputs = zoo.batch("llama", native.device, 8, 128, padded=False)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    peaks = []
-    for call in (native.compile(model, fullgraph=False), model):
+    def block(x, gate, up, down):
+        h = F.rms_norm(x, (32,))
+        return x + (F.silu(h @ gate) * (h @ up)) @ down
+
+    def loss(x, weights):
+        for layer in weights:
+            x = checkpoint(block, x, *layer, use_reentrant=False)
+        return x.square().mean()
+
+    x, peaks = native.randn(1024, 32), []
+    weights = [[native.randn(*shape) for shape in ((32, 256), (32, 256), (256, 32))] for _ in range(6)]
+    for call in (native.compile(loss), loss):
         for _ in range(4):
-            model.zero_grad()
-            peak = peak_bytes(lambda call=call: call(**inputs).loss.backward(), native.device)
+            peak = peak_bytes(lambda call=call: call(x, weights).backward(), native.device)
         peaks.append(peak)
     assert peaks[0] <= 1.05 * peaks[1]
 
