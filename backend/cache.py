@@ -17,6 +17,8 @@ from typing import Any
 import torch
 
 from fusionbackend import executors, lowering
+from fusionbackend.errors import OptionError
+from fusionbackend.reporting.text import one_line
 
 MOST_BYTES = 1 << 30
 _CHECKSUM_BYTES = 32
@@ -41,35 +43,52 @@ class DiskCache:
         # Bytes since the last trim. The first write trims.
         self._written = MOST_BYTES
 
-    @functools.cached_property
-    def _folder(self) -> Path | None:
-        """Entries hold code, so a folder that someone else could write to is never read."""
+    def _open(self) -> Path:
+        """Make the folder. Entries hold code, so one that someone else could write to is never read."""
         user = os.getuid() if hasattr(os, "getuid") else None
         folder = self._root / f"user-{user}"
         try:
+            # To `mkdir`, a loop of links is only something that exists. This names the cause.
+            with contextlib.suppress(FileNotFoundError):
+                folder.stat()
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)
             status = folder.stat()
         except OSError as error:
-            self._warn(error.strerror)
-            return None
+            raise self._unusable(error.strerror) from None
         if user is not None and (status.st_uid != user or status.st_mode & 0o022):
-            self._warn(f"other users can write to {folder.name}")
-            return None
+            raise self._unusable(f"other users can write to {folder.name}")
         return folder
 
-    def _warn(self, why: str | None) -> None:
+    @functools.cached_property
+    def _folder(self) -> Path | None:
+        try:
+            return self._open()
+        except OptionError as error:
+            self._warn(error)
+            return None
+
+    def _unusable(self, why: str | None) -> OptionError:
+        return OptionError(one_line(f"cannot keep kernels in {self._root}: {why}"))
+
+    def _warn(self, error: OptionError) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(f"fusionbackend cannot keep kernels in {self._root}: {why}", stacklevel=2)
+            warnings.warn(f"fusionbackend {error}", stacklevel=2)
 
     def _path(self, key: str) -> Path | None:
         name = hashlib.sha256(_installation() + key.encode(errors="backslashreplace")).hexdigest()
         return self._folder and self._folder / name
 
     def entries(self) -> list[tuple[float, int, Path]]:
-        """The time of last use, the size and the file of each."""
-        return _entries(self._folder) if self._root.exists() and self._folder else []
+        """The time of last use, the size and the file of each. An unusable folder is an `OptionError`."""
+        try:
+            self._root.stat()
+            return _entries(self._open())
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise self._unusable(error.strerror) from None
 
     def get(self, key: str) -> Any:
         """None if the entry is missing or damaged."""
@@ -105,13 +124,12 @@ class DiskCache:
                 os.replace(draft, path)
             finally:
                 Path(draft).unlink(missing_ok=True)
+            self._written += len(data)
+            if self._written > MOST_BYTES // 16:
+                self._written = 0
+                _trim(path.parent)
         except OSError as error:
-            self._warn(error.strerror)
-            return
-        self._written += len(data)
-        if self._written > MOST_BYTES // 16:
-            self._written = 0
-            _trim(path.parent)
+            self._warn(self._unusable(error.strerror))
 
 
 class _Writer(pickle.Pickler):

@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from fusionbackend.cache import MOST_BYTES, DiskCache, cache_in
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import EXECUTORS
 from fusionbackend.options import PREFIX, read_options
-from fusionbackend.reporting.document import Report
+from fusionbackend.reporting.document import Report, cause_of
 from fusionbackend.reporting.output import reports
 from fusionbackend.reporting.text import one_line
 
@@ -30,6 +31,12 @@ def _version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _print(text: str) -> None:
+    """Names and paths may hold characters that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _trial(name: str) -> str | None:
@@ -63,7 +70,7 @@ def doctor(_: argparse.Namespace) -> int:
     ]
     print(f"GPU: {', '.join(names) or 'none'}; torch is built for CUDA {torch.version.cuda}")
     for variable in sorted(name for name in os.environ if name.startswith(PREFIX.rstrip("_"))):
-        print(one_line(f"{variable}={os.environ[variable]}"))
+        _print(one_line(f"{variable}={os.environ[variable]}"))
     cache, broken = cache_in(read_options().cache_dir), False
     for name, kind in EXECUTORS.items():
         if why := kind(cache).unavailable():
@@ -77,12 +84,16 @@ def doctor(_: argparse.Namespace) -> int:
 
 def report(arguments: argparse.Namespace) -> int:
     loaded = Report.load(arguments.file)
-    if arguments.output is None:
-        print(loaded)
-    elif arguments.output.exists() and arguments.output.samefile(arguments.file):
+    output = arguments.output
+    if output is None:
+        _print(str(loaded))
+    elif os.path.exists(output) and output.samefile(arguments.file):
         raise FusionBackendError("the output would replace the report that is being read")
     else:
-        loaded.save(arguments.output)
+        try:
+            loaded.save(output)
+        except (OSError, ValueError) as error:
+            raise FusionBackendError(f"cannot write {output}: {cause_of(error)}") from None
     return 0
 
 
@@ -93,9 +104,9 @@ def cache(arguments: argparse.Namespace) -> int:
     if arguments.action == "clear":
         for _, _, path in entries:
             path.unlink(missing_ok=True)
-        print(f"{folder}: removed {len(entries)} entries, {mebibytes:.1f} MiB")
+        _print(f"{folder}: removed {len(entries)} entries, {mebibytes:.1f} MiB")
     else:
-        print(f"{folder}: {len(entries)} entries, {mebibytes:.1f} of at most {MOST_BYTES >> 20} MiB")
+        _print(f"{folder}: {len(entries)} entries, {mebibytes:.1f} of at most {MOST_BYTES >> 20} MiB")
     return 0
 
 
@@ -118,7 +129,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     keeper.set_defaults(run=cache)
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return arguments.run(arguments)
     except (FusionBackendError, OSError) as error:
-        print(f"fusionbackend: {error}", file=sys.stderr)
+        print(one_line(f"fusionbackend: {error}"), file=sys.stderr)
         return 1

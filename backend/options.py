@@ -95,12 +95,21 @@ def _executors(value: Any) -> tuple[str, ...]:
 def _path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("expected a path.")
-    return Path(os.fspath(value).strip()).expanduser().absolute()
+    text = os.fsdecode(value).strip()
+    if b"\0" in os.fsencode(text):
+        raise ValueError("a path cannot hold a NUL character.")
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"there is no home folder for {Path(text).parts[0]!r}.") from None
+    except OSError as error:
+        raise ValueError(f"the working folder cannot be found: {error.strerror}.") from None
 
 
 def _folder(value: Any) -> Path:
     path = _path(value)
-    if path.exists() and not path.is_dir():
+    # Unlike Path's methods, these never raise. A folder that is out of reach costs a warning when it is used.
+    if os.path.exists(path) and not os.path.isdir(path):
         raise ValueError("expected a folder, but this is a file.")
     return path
 

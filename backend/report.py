@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusionbackend.lowering.unsupported import Reason
+from fusionbackend.reporting.reading import read
 from fusionbackend.splitter import Fallback
 
 
@@ -124,24 +124,5 @@ class GraphReport(_Printable):
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> GraphReport:
-        """Fields that an older release did not write get their defaults."""
-        return _build(GraphReport, fields)
-
-
-_ITEM_TYPES = {
-    "subgraphs": SubgraphReport,
-    "fallbacks": Fallback,
-    "passes": PassReport,
-    "checks": CheckReport,
-    "regions": RegionReport,
-    "failures": FailureReport,
-}
-
-
-def _build(kind: Any, given: dict[str, Any]) -> Any:
-    fields = {each.name: given[each.name] for each in dataclasses.fields(kind) if each.name in given}
-    for name in fields.keys() & _ITEM_TYPES.keys():
-        fields[name] = [_build(_ITEM_TYPES[name], item) for item in fields[name]]
-    if "reason" in fields:
-        fields["reason"] = Reason(fields["reason"])
-    return kind(**fields)
+        """Fields that an older release did not write get their defaults. An error names the field."""
+        return read(GraphReport, fields, "graph")

@@ -11,10 +11,22 @@ from typing import Any
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.report import GraphReport
 from fusionbackend.reporting.page import page
+from fusionbackend.reporting.reading import parse, read_field
+from fusionbackend.reporting.text import one_line
 from fusionbackend.splitter import Fallback
 
 JSON_VERSION = 1
 SUFFIXES = (".txt", ".json", ".html")
+
+
+def suffix_of(path: Path) -> str:
+    """Unlike `Path.suffix`, it also finds the ending of a file that is named just ".json"."""
+    return Path(f"_{path.name}").suffix
+
+
+def cause_of(error: Exception) -> str:
+    """Why a file could not be used, without its name. A NUL in the name is a `ValueError`."""
+    return getattr(error, "strerror", None) or str(error)
 
 
 @dataclass
@@ -42,23 +54,19 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As text, JSON or HTML, by the path's ending."""
-        Path(path).write_text(self.render(Path(path).suffix), encoding="utf-8", errors="backslashreplace")
+        Path(path).write_text(self.render(suffix_of(Path(path))), encoding="utf-8", errors="backslashreplace")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Report:
+        name = one_line(str(path))
         try:
-            content = json.loads(Path(path).read_bytes())
-            version = content["version"]
-            if version != JSON_VERSION:
-                raise FusionBackendError(
-                    f"{path} has version {version!r}; this release reads version {JSON_VERSION}"
-                )
-            report = Report(list(map(GraphReport.from_dict, content["graphs"])))
-            report.render(".html")  # Finds fields of the wrong type.
-        except OSError as error:
-            raise FusionBackendError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise FusionBackendError(
-                f"{path} is not a report in JSON: {type(error).__name__}: {error}"
-            ) from None
-        return report
+            data = Path(path).read_bytes()
+        except (OSError, ValueError) as error:
+            raise FusionBackendError(f"cannot read {name}: {cause_of(error)}") from None
+        try:
+            content = parse(data)
+            if (version := read_field(int, content, "version")) == JSON_VERSION:
+                return Report(read_field(list[GraphReport], content, "graphs"))
+        except (FusionBackendError, ValueError, RecursionError) as error:
+            raise FusionBackendError(f"{name} is not a report in JSON: {error}") from None
+        raise FusionBackendError(f"{name} has version {version}; this release reads version {JSON_VERSION}")

@@ -5,18 +5,22 @@ import itertools
 import os
 import sys
 import threading
+import uuid
 import warnings
 from pathlib import Path
 
 import torch
 
 from fusionbackend.report import GraphReport
-from fusionbackend.reporting.document import Report
+from fusionbackend.reporting.document import Report, cause_of, suffix_of
 from fusionbackend.reporting.progress import log
+from fusionbackend.reporting.text import one_line
 
 _lock = threading.RLock()
 # The file that each target has been written to.
 _files: dict[Path, Path] = {}
+# Where writing has failed, and why. A dump has dozens of files, which would all fail alike.
+_obstacles: set[tuple[Path | None, str]] = set()
 _numbers = itertools.count()
 _reports: list[tuple[GraphReport, str | Path | None]] = []
 
@@ -60,7 +64,7 @@ def _for_this_rank(path: Path) -> Path:
 
 def _write_report(target: Path) -> None:
     if graphs := [report for report, destination in _reports if destination == target]:
-        write_file(_files[target], Report(graphs).render(target.suffix))
+        write_file(_files[target], Report(graphs).render(suffix_of(target)))
 
 
 @atexit.register
@@ -68,13 +72,14 @@ def _write_final_counts() -> None:
     """Replays of CUDA graphs are counted all along."""
     with _lock:
         for target, file in _files.items():
-            if file.exists():
+            if os.path.exists(file):
                 _write_report(target)
 
 
 def write_file(path: Path, text: str) -> None:
     """Replace the file in one step. Training goes on if it cannot be written."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    # The file's own name may be as long as a name can be, so it is no part of the draft's.
+    draft = path.with_name(f".fusionbackend.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -83,4 +88,7 @@ def write_file(path: Path, text: str) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        warnings.warn(f"fusionbackend could not write {path}: {error.strerror}", stacklevel=2)
+        obstacle = next(filter(os.path.exists, (path, *path.parents)), None), cause_of(error)
+        if obstacle not in _obstacles:
+            _obstacles.add(obstacle)
+            warnings.warn(one_line(f"fusionbackend could not write {path}: {cause_of(error)}"), stacklevel=2)
