@@ -11,35 +11,27 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarking import backends, worker
-from benchmarking.workloads import VARIANTS, WORKLOADS
-
-COLUMNS = {
-    "step_ms": "step ms",
-    "gpu_ms": "GPU ms",
-    **{kind: kind for kind in worker.KERNEL_KINDS},
-    "launches": "launches",
-    "peak_gib": "peak GiB",
-    "reserved_gib": "reserved",
-    "first_step_s": "first s",
-    "error_ratio": "error",
-}
+from benchmarking import backends, catalog, table, worker
+from benchmarking.table import Row
+from benchmarking.workloads import WORKLOADS
 
 
 class Contender:
     """A worker process and its results. After a failure it ignores further requests."""
 
-    def __init__(self, workload: str, backend: str, tiny: bool, caches: str) -> None:
-        self.row: dict[str, Any] = {"workload": workload, "backend": backend}
+    def __init__(self, workload: str, backend: str, arguments: argparse.Namespace, caches: str) -> None:
+        self.row: Row = {"workload": workload, "backend": backend}
         self.times: list[float] = []
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         cache = str(Path(caches, workload, backend))
-        self._process = context.Process(target=worker.serve, args=(theirs, workload, backend, tiny, cache))
+        setup = worker.Setup(workload, backend, arguments.tiny, strict=not arguments.allow_fallbacks)
+        self._process = context.Process(target=worker.serve, args=(theirs, setup, cache))
         self._process.start()
         theirs.close()
 
@@ -79,31 +71,11 @@ class Contender:
         self._process.kill()
 
 
-def is_inaccurate(row: dict[str, Any]) -> bool:
-    return bool(row.get("error_ratio", 0) > 2)
-
-
-def format_row(row: dict[str, Any]) -> str:
-    start = f"{row['workload']:<21}{row['backend']:<22}"
-    if "failure" in row:
-        return f"{start}FAILED: {row['failure']}"
-    values = [(row | row.get("gpu_ms_by_kind", {})).get(key) for key in COLUMNS]
-    cells = [
-        "-" if v is None else str(v) if isinstance(v, int) else f"{v:.3f}" if v < 10 else f"{v:.1f}"
-        for v in values
-    ]
-    return start + "".join(f"{cell:>10}" for cell in cells) + "  INACCURATE" * is_inaccurate(row)
-
-
-def measure(workloads: list[str], arguments: argparse.Namespace, caches: str) -> list[dict[str, Any]]:
-    groups: list[list[Contender]] = []
-    for workload in workloads:
-        skipped = {
-            name: backends.why_not(name, (WORKLOADS | VARIANTS)[workload]) for name in arguments.backends
-        }
-        groups.append(
-            [Contender(workload, name, arguments.tiny, caches) for name, why in skipped.items() if not why]
-        )
+def measure(
+    runs: list[tuple[str, list[str]]], arguments: argparse.Namespace, caches: str
+) -> Iterator[list[Row]]:
+    """Yields each workload's rows as soon as it has them."""
+    groups = [[Contender(workload, name, arguments, caches) for name in names] for workload, names in runs]
     everyone = [contender for group in groups for contender in group]
     try:
         # Eager has nothing to compile, so it does not compete for memory meanwhile.
@@ -118,32 +90,34 @@ def measure(workloads: list[str], arguments: argparse.Namespace, caches: str) ->
                 contender.receive(max(deadline - time.monotonic(), 0))
         for group in groups:
             _time_group(group, arguments)
+            yield [contender.row for contender in group]
     finally:
         for contender in everyone:
             contender.close()
-    return [contender.row for contender in everyone]
 
 
 def _time_group(group: list[Contender], arguments: argparse.Namespace) -> None:
     for contender in group:
-        if contender.row["backend"] != "eager":
+        if arguments.check and contender.row["backend"] != "eager":
             contender.ask(arguments.deadline, "check")
     for _ in range(arguments.rounds):
         for contender in group:
             contender.times.append(contender.ask(arguments.deadline, "time", arguments.steps))
     for contender in group:
         contender.ask(arguments.deadline, "profile")
+        if backends.is_ours(contender.row["backend"]):
+            contender.ask(arguments.deadline, "coverage")
         if "failure" not in contender.row:
             contender.row["step_ms"] = statistics.median(contender.times)
-        print(format_row(contender.row), flush=True)
+        print(table.format_row(contender.row), flush=True)
         contender.dismiss()
 
 
-def measure_warm_start(rows: list[dict[str, Any]], arguments: argparse.Namespace, caches: str) -> None:
+def measure_warm_start(rows: list[Row], arguments: argparse.Namespace, caches: str) -> None:
     """Time the first step again in new processes: ours with its cache filled, and Dynamo's alone."""
     keys = {"fusionbackend": "warm_first_step_s", "dynamo": "dynamo_first_step_s"}
     ours = [row for row in rows if row["backend"] == "fusionbackend" and "failure" not in row]
-    pairs = [(row, Contender(row["workload"], name, arguments.tiny, caches)) for row in ours for name in keys]
+    pairs = [(row, Contender(row["workload"], name, arguments, caches)) for row in ours for name in keys]
     for _, contender in pairs:
         contender.send("first_step")
     for row, contender in pairs:
@@ -155,7 +129,7 @@ def measure_warm_start(rows: list[dict[str, Any]], arguments: argparse.Namespace
     for row in ours:
         warm, alone = (row[key] for key in keys.values())
         print(
-            f"{row['workload']:<21}first step with a warm cache {warm:.1f} s, with Dynamo alone {alone:.1f} s"
+            f"{row['workload']:<24}first step with a warm cache {warm:.1f} s, with Dynamo alone {alone:.1f} s"
         )
 
 
@@ -171,14 +145,21 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _save(rows: list[dict[str, Any]], path: Path | None) -> None:
+def _save(rows: list[Row], path: Path | None) -> None:
     if path:
         path.write_text(json.dumps(rows, indent=2))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *VARIANTS], default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=[*catalog.GROUPS, *catalog.EVERYTHING],
+        default=list(WORKLOADS),
+        metavar="NAME",
+        help=f"the groups {', '.join(catalog.GROUPS)}, or from {', '.join(catalog.EVERYTHING)}",
+    )
     parser.add_argument(
         "--backends",
         nargs="+",
@@ -196,28 +177,33 @@ def main() -> int:
         "--tiny", action="store_true", help="shrink the work, to try the script without a GPU"
     )
     parser.add_argument("--warm", action="store_true", help="also time the first step with a warm cache")
+    parser.add_argument("--no-check", dest="check", action="store_false", help="skip the accuracy check")
+    parser.add_argument(
+        "--allow-fallbacks", action="store_true", help="count fallbacks, where strict mode fails on the first"
+    )
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
     arguments = parser.parse_args()
     if not worker.ON_GPU and not arguments.tiny:
         parser.error("the workloads need a CUDA GPU; pass --tiny to try the script on the CPU")
 
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if worker.ON_GPU else 'the CPU'}")
-    for name in arguments.backends:
-        if backends.why_not(name, WORKLOADS["qwen2-1.5b"]):
-            print(f"{name} is not installed")
-    print(
-        f"{'workload':<21}{'backend':<22}" + "".join(f"{title:>10}" for title in COLUMNS.values()), flush=True
-    )
-    rows: list[dict[str, Any]] = []
+    plan, left_out = catalog.plan(arguments.workloads, arguments.backends)
+    print(*left_out, table.HEADER, sep="\n", flush=True)
+    runs = list(plan.items())
+    rows: list[Row] = []
     with tempfile.TemporaryDirectory() as caches:
-        for start in range(0, len(arguments.workloads), arguments.together):
-            rows += measure(arguments.workloads[start : start + arguments.together], arguments, caches)
-            _save(rows, arguments.json)
+        for start in range(0, len(runs), arguments.together):
+            for group in measure(runs[start : start + arguments.together], arguments, caches):
+                rows += group
+                for row in group:
+                    if gains := table.gains(row, rows):
+                        row["gains"] = gains
+                        print(table.format_gains(row), flush=True)
+                _save(rows, arguments.json)
         if arguments.warm:
             measure_warm_start(rows, arguments, caches)
             _save(rows, arguments.json)
-    ours = [row for row in rows if row["backend"].startswith("fusionbackend")]
-    return any("failure" in row or is_inaccurate(row) for row in ours)
+    return any(table.is_wrong(row) for row in rows if backends.is_ours(row["backend"]))
 
 
 if __name__ == "__main__":

@@ -6,14 +6,15 @@ import json
 from pathlib import Path
 
 BARS = {"eager": "#9aa0a6", "Inductor": "#5b8def", "fusionbackend": "#1f9d63"}
-_LEFT, _WIDTH, _BAR, _GAP, _TOP = 120, 560, 14, 14, 44
+_LEFT, _WIDTH, _BAR, _GAP, _TOP = 160, 520, 14, 14, 44
 
 
 def step_times(files: list[Path]) -> dict[str, dict[str, float]]:
-    """Inductor is given the faster of its modes."""
+    """Inductor is given the fastest of its modes, apart from the one that computes in float8."""
     times: dict[str, dict[str, float]] = {}
     for row in (row for file in files for row in json.loads(file.read_text()) if "step_ms" in row):
-        name = "Inductor" if row["backend"].startswith("inductor") else row["backend"]
+        is_inductor = row["backend"].startswith("inductor") and row["backend"] != "inductor-torchao"
+        name = "Inductor" if is_inductor else row["backend"]
         known = times.setdefault(row["workload"], {})
         known[name] = min(known.get(name, row["step_ms"]), row["step_ms"])
     return times

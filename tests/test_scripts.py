@@ -1,12 +1,19 @@
 import json
+import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import chart
 import pytest
 import torch
-from benchmarking.worker import error_ratio
-from harness import run_python
+from benchmarking import backends, catalog, table
+from benchmarking.jobs import JOBS
+from benchmarking.worker import Setup, Trial, error_ratio
+from harness import needs, run_python
 from operators.verdicts import _compare
+
+import fusionbackend
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -34,6 +41,90 @@ def test_benchmark_check_sees_one_wrong_gradient_among_many():
     assert error_ratio(right, right, right) == 0
     assert error_ratio([right[0], right[1] * 1.05, right[2]], right, right) > 2
     assert error_ratio([right[0] * float("nan"), *right[1:]], right, right) == float("inf")
+
+
+def test_benchmark_rows_of_a_micro_batched_job(tmp_path):
+    work = ["--workloads", "sft", "--backends", "eager", "fusionbackend", "--tiny", "--rounds", "1"]
+    text = run("benchmark.py", *work, "--steps", "1", "--json", tmp_path / "rows.json")
+    eager, ours = json.loads((tmp_path / "rows.json").read_text())
+    assert 0 < ours["error_ratio"] < 2
+    # One graph for the first length, and one for any length.
+    assert (ours["graphs"], ours["fallbacks"]) == (2, 0)
+    assert ours["gains"] == {"eager": eager["step_ms"] / ours["step_ms"]}
+    assert f"gain {ours['gains']['eager']:.2f} over eager" in text
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=list(map(needs, job.packages))) for name, job in JOBS.items()]
+)
+def test_a_job_gives_the_same_results_after_more_steps_and_in_float32(name):
+    problem = JOBS[name].problem(True)
+    first = problem.results(problem.function)
+    # More tokens than the tiny cache of `decode` holds.
+    for _ in range(40 if name == "decode" else 1):
+        problem.step(problem.function)
+    again, exact = problem.results(problem.function), problem.exact_results()
+    assert all(tensor.dtype == torch.float32 for tensor in exact)
+    assert len(first) >= len(problem.batches) + len(problem.leaves)
+    assert error_ratio(again, first, exact) < 1.1
+    ours, wanted = (torch.cat([tensor.flatten() for tensor in each]) for each in (first, exact))
+    assert (ours - wanted).norm() < 0.5 * wanted.norm()
+
+
+def test_a_step_adds_up_the_gradients_of_its_micro_batches():
+    problem = JOBS["sft"].problem(True)
+    weight = problem.leaves[-1]
+    parts = [torch.autograd.grad(problem.function(**batch).loss, weight)[0] for batch in problem.batches]
+    for _ in range(2):
+        assert len(problem.step(problem.function)) == 4
+        torch.testing.assert_close(weight.grad, sum(parts))
+
+
+@pytest.mark.parametrize("name", ["adamw", "decode"])
+def test_the_check_sees_a_step_that_leaves_its_state_alone(name):
+    problem = JOBS[name].problem(True)
+    eager, exact = problem.results(problem.function), problem.exact_results()
+    outputs = iter(eager)
+    assert error_ratio(problem.results(lambda **_: next(outputs)), eager, exact) > 2
+
+
+def test_benchmark_counts_fallbacks_or_fails_on_them(monkeypatch):
+    kernel = catalog.EVERYTHING["k-swiglu"]
+    unsupported = replace(kernel, function=lambda gate, up: torch.fft.rfft(gate.float() * up).abs())
+    monkeypatch.setitem(catalog.EVERYTHING, "fft", unsupported)
+    with pytest.raises(Exception, match="strict mode"):
+        Trial(Setup("fft", "fusionbackend", tiny=True, strict=True)).first_step()
+    fusionbackend.clear_reports()
+    trial = Trial(Setup("fft", "fusionbackend", tiny=True, strict=False))
+    trial.first_step()
+    coverage = trial.coverage()
+    assert coverage["fallbacks"] >= 1
+    assert "rfft" in "".join(coverage["fallback_reasons"])
+
+
+def test_benchmark_plans_groups_and_says_once_what_it_leaves_out(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    monkeypatch.setitem(sys.modules, "liger_kernel", None)
+    monkeypatch.setitem(backends.PACKAGES, "inductor-torchao", [])
+    contenders = ["fusionbackend", "inductor", "inductor-torchao", "liger"]
+    runs, left_out = catalog.plan(["dense", "jobs", "sft"], contenders)
+    assert runs["qwen2-1.5b"] == runs["sft"] == contenders[:2]
+    assert runs["llama-8b-4l"] == contenders[:3]
+    assert runs["sft-loss"] == contenders[:1]
+    assert not {"resnet", "k-rope"} & runs.keys()
+    assert left_out.count("skipping liger: liger_kernel is not installed") == 1
+    assert "skipping resnet: timm is not installed" in left_out
+
+
+def test_the_best_peer_is_the_fastest_of_the_same_precision(tmp_path):
+    times = {"fusionbackend": 2, "fusionbackend:torch": 1, "eager": 8, "inductor": 6, "inductor-torchao": 3}
+    rows = [{"workload": "sft", "backend": name, "step_ms": ms} for name, ms in times.items()]
+    rows += [{"workload": "sft", "backend": "thunder", "failure": "ran out of time"}]
+    rows += [{"workload": "sft-loss", "backend": "fusionbackend", "step_ms": 1}]
+    assert table.gains(rows[0], rows) == {"inductor": 3, "inductor-torchao": 1.5}
+    assert table.gains(rows[-1], rows)["inductor"] == 6
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    assert chart.step_times([tmp_path / "rows.json"])["sft"]["Inductor"] == 6
 
 
 def test_a_share_of_pytorchs_operator_samples(tmp_path):

@@ -1,52 +1,60 @@
 """The contenders."""
 
-import copy
-import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarking.workloads import Kernel, Model
+from benchmarking import twins
+from benchmarking.problem import Function, Problem
 
-NAMES = ("eager", "fusionbackend", "inductor", "inductor-cudagraphs", "thunder", "liger")
-_PACKAGES = {"thunder": "thunder", "liger": "liger_kernel"}
-_LIGER_MODELS = ("qwen2", "llama")
+# These change the model, and run only on the workloads that name them as peers.
+SPECIALISTS = {
+    "inductor-flex": twins.with_flex_attention,
+    "inductor-torchao": twins.in_float8,
+    "liger": twins.with_liger,
+}
+NAMES = ("eager", "fusionbackend", "inductor", "inductor-cudagraphs", "thunder", *SPECIALISTS)
+PACKAGES = {"thunder": ["thunder"], "liger": ["liger_kernel"], "inductor-torchao": ["torchao"]}
+# Less precise than the rest by design, so its error and its time are each judged apart.
+FLOAT8 = "inductor-torchao"
 
 
-def why_not(backend: str, workload: Model | Kernel) -> str | None:
-    if backend in _PACKAGES and importlib.util.find_spec(_PACKAGES[backend]) is None:
-        return "not installed"
-    if backend == "liger" and not (isinstance(workload, Model) and workload.kind in _LIGER_MODELS):
-        return "no kernels for this workload"
-    return None
+def is_ours(backend: str) -> bool:
+    return backend.startswith("fusionbackend")
 
 
-def accelerate(backend: str, function: Any, loss_only: bool = False) -> Callable[..., Any]:
-    """`fusionbackend:a+b` names the executors. `function` itself stays eager."""
+def _compile_arguments(backend: str, strict: bool) -> dict[str, Any]:
     name, _, executors = backend.partition(":")
-    if loss_only and name not in ("eager", "liger"):
-        return accelerate(backend, lambda **arguments: function(**arguments, use_cache=False).loss)
     if name == "dynamo":
-        return torch.compile(function, backend="eager")
+        return {"backend": "eager"}
     if name == "fusionbackend":
-        options: dict[str, Any] = {"strict": True} | (
-            {"executors": executors.split("+")} if executors else {}
-        )
-        return torch.compile(function, backend="fusionbackend", options=options)
-    if name.startswith("inductor"):
-        return torch.compile(function, mode="reduce-overhead" if name.endswith("cudagraphs") else None)
+        options = {"strict": strict} | ({"executors": executors.split("+")} if executors else {})
+        return {"backend": "fusionbackend", "options": options}
     if name == "thunder":
         from thunder.dynamo import ThunderCompiler
         from thunder.executors.nvfuserex import nvfuserex
 
         # With its default executors, Thunder's gradients fail the check against eager.
-        return torch.compile(function, backend=ThunderCompiler(executors=[nvfuserex]))
-    if name == "liger":
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+        return {"backend": ThunderCompiler(executors=[nvfuserex])}
+    return {"mode": "reduce-overhead" if name.endswith("cudagraphs") else None}
 
-        # Liger patches modules in place, so it gets a copy that shares the parameters.
-        twin = copy.deepcopy(function, {id(parameter): parameter for parameter in function.parameters()})
-        _apply_liger_kernel_to_instance(model=twin)
+
+def accelerate(backend: str, problem: Problem, strict: bool) -> Function:
+    """`fusionbackend:a+b` names the executors. The problem's own function stays eager."""
+    function = SPECIALISTS[backend](problem.function) if backend in SPECIALISTS else problem.function
+    if backend in ("eager", "liger"):
+        return function
+    how = _compile_arguments(backend, strict)
+    if problem.by_layer:
+        twin = twins.of(function)
+        for layer in twin.model.layers:
+            layer.compile(**how)
         return twin
-    return function
+    if problem.loss_only:
+        return torch.compile(lambda **batch: function(**batch, use_cache=False).loss, **how)
+    return torch.compile(function, **how)
+
+
+def baseline(backend: str, problem: Problem) -> Function:
+    """The eager function whose error the backend's is divided by."""
+    return twins.in_float8(problem.function) if backend == FLOAT8 else problem.function

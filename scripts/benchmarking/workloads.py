@@ -1,6 +1,5 @@
-"""The work that every backend is timed on."""
+"""Dense models and single kernels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-# What to call, and its keyword arguments.
-Problem = tuple[Callable[..., Any], dict[str, Tensor]]
+from benchmarking.problem import DEVICE, Arguments, Function, Problem, VaryingLengths
 
 
 @dataclass(frozen=True)
@@ -31,10 +27,23 @@ class Model:
     checkpointing: bool = False
     # Timed steps have lengths from an eighth of `length` up to all of it.
     dynamic: bool = False
-    # Only LoRA adapters of this rank are trained. It needs peft.
+    # Only LoRA adapters of this rank are trained.
     lora_rank: int = 0
 
-    def build(self, tiny: bool) -> Problem:
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("peft",) if self.lora_rank else ()
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        return ("liger",) if self.kind in ("qwen2", "llama") else ()
+
+    def problem(self, tiny: bool) -> Problem:
+        model, batch = self.build(tiny)
+        kind = VaryingLengths if self.dynamic else Problem
+        return kind(model, [batch], mixed=self.mixed, dropout=self.mixed, loss_only=self.loss_only)
+
+    def build(self, tiny: bool) -> tuple[Any, Arguments]:
         import transformers
 
         batch, length = (2, 16) if tiny else (self.batch, self.length)
@@ -70,14 +79,15 @@ def _with_adapters(model: Any, rank: int) -> Any:
     return peft.get_peft_model(model, adapters)
 
 
-def _with_images(model: Any, batch: int, side: int) -> Problem:
+def _with_images(model: Any, batch: int, side: int) -> tuple[Any, Arguments]:
     pixels = torch.randn(batch, 3, side, side).to(memory_format=torch.channels_last)
     labels = torch.randint(model.config.num_labels, (batch,))
     return model.to(memory_format=torch.channels_last), {"pixel_values": pixels, "labels": labels}
 
 
 def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
-    sizes = {"intermediate_size": 96, "num_key_value_heads": 2, "num_kv_heads": 2}
+    sizes = {"intermediate_size": 96, "num_key_value_heads": 2, "num_kv_heads": 2, "head_dim": 16}
+    sizes |= {"sliding_window": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     small = {"num_hidden_layers": 1, "vocab_size": 128, "hidden_size": 64, "num_attention_heads": 4}
     return config | {key: size for key, size in sizes.items() if key in config} | small
 
@@ -86,14 +96,22 @@ def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
 class Kernel:
     """A function of random tensors. A step is one forward, and one backward from fixed random cotangents."""
 
-    function: Callable[..., Any]
+    function: Function
     shapes: dict[str, tuple[int, ...]]
     # The arguments that need no gradient, with their dtypes. An int64 one holds class labels.
     constants: dict[str, torch.dtype]
-    mixed: bool = False
+    packages: tuple[str, ...] = ()
+    peers: tuple[str, ...] = ()
 
-    def build(self, tiny: bool) -> Problem:
-        arguments: dict[str, Tensor] = {}
+    def problem(self, tiny: bool) -> Problem:
+        function, arguments = self.build(tiny)
+        with torch.no_grad():
+            outputs = function(**arguments)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        return Problem(function, [arguments], cotangents=[torch.randn_like(output) for output in outputs])
+
+    def build(self, tiny: bool) -> tuple[Function, Arguments]:
+        arguments: Arguments = {}
         for name, shape in self.shapes.items():
             shape = tuple(min(size, 64) for size in shape) if tiny else shape
             dtype = self.constants.get(name, torch.bfloat16)
@@ -133,7 +151,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), labels)
 
 
-def _decoder(
+def decoder(
     hidden: int, mlp: int, layers: int, heads: int, kv: int, vocab: int, tied: bool
 ) -> dict[str, Any]:
     return {
@@ -148,7 +166,8 @@ def _decoder(
     }
 
 
-_QWEN_7B = _decoder(3584, 18944, 4, 28, 4, 152064, tied=False)
+LLAMA_1B = decoder(2048, 8192, 16, 32, 8, 128256, tied=True)
+_QWEN_7B = decoder(3584, 18944, 4, 28, 4, 152064, tied=False)
 _FALCON = {
     "hidden_size": 8192,
     "num_hidden_layers": 2,
@@ -160,10 +179,8 @@ _FALCON = {
 
 WORKLOADS: dict[str, Model | Kernel] = {
     "qwen2.5-7b-4l": Model("qwen2", _QWEN_7B, 1, 4096),
-    "qwen2-1.5b": Model("qwen2", _decoder(1536, 8960, 28, 12, 2, 151936, tied=True), 1, 1024),
-    "llama-1b-padded": Model(
-        "llama", _decoder(2048, 8192, 16, 32, 8, 128256, tied=True), 2, 2048, mask="padded"
-    ),
+    "qwen2-1.5b": Model("qwen2", decoder(1536, 8960, 28, 12, 2, 151936, tied=True), 1, 1024),
+    "llama-1b-padded": Model("llama", LLAMA_1B, 2, 2048, mask="padded"),
     "falcon-40b-2l": Model("falcon", _FALCON, 1, 2048),
     "gpt2": Model("gpt2", {}, 8, 1024, mixed=True),
     "bert": Model("bert", {}, 16, 512, head="AutoModelForMaskedLM", mixed=True, mask="padded"),
@@ -183,13 +200,13 @@ VARIANTS: dict[str, Model | Kernel] = {
     "qwen2.5-7b-4l-loss": Model("qwen2", _QWEN_7B, 1, 4096, loss_only=True),
     "qwen2.5-7b-4l-ckpt": Model("qwen2", _QWEN_7B, 1, 4096, checkpointing=True),
     "llama-4l-dynamic": Model(
-        "llama", _decoder(2048, 8192, 4, 32, 8, 128256, tied=True), 4, 2048, dynamic=True
+        "llama", decoder(2048, 8192, 4, 32, 8, 128256, tied=True), 4, 2048, dynamic=True
     ),
-    "qwen3-1.7b-6l": Model("qwen3", _decoder(2048, 6144, 6, 16, 8, 151936, tied=True), 2, 2048),
+    "qwen3-1.7b-6l": Model("qwen3", decoder(2048, 6144, 6, 16, 8, 151936, tied=True), 2, 2048),
     "gemma3-1b-6l": Model(
-        "gemma3_text", _decoder(1152, 6912, 6, 4, 1, 262144, tied=True) | {"sliding_window": 512}, 2, 2048
+        "gemma3_text", decoder(1152, 6912, 6, 4, 1, 262144, tied=True) | {"sliding_window": 512}, 2, 2048
     ),
-    "llama-4l-lora": Model("llama", _decoder(2048, 8192, 4, 32, 8, 32000, tied=False), 2, 2048, lora_rank=16),
+    "llama-4l-lora": Model("llama", decoder(2048, 8192, 4, 32, 8, 32000, tied=False), 2, 2048, lora_rank=16),
     "t5-small": Model(
         "t5", {"decoder_start_token_id": 0}, 16, 512, "AutoModelForSeq2SeqLM", mixed=True, mask="padded"
     ),
@@ -198,7 +215,7 @@ VARIANTS: dict[str, Model | Kernel] = {
         "resnet", {"num_labels": 1000}, 64, 224, "AutoModelForImageClassification", mixed=True
     ),
     **{
-        f"qwen2-{layers}l": Model("qwen2", _decoder(512, 1408, layers, 8, 2, 32000, tied=True), 1, 512)
+        f"qwen2-{layers}l": Model("qwen2", decoder(512, 1408, layers, 8, 2, 32000, tied=True), 1, 512)
         for layers in (8, 80)
     },
 }

@@ -1,0 +1,29 @@
+"""Altered copies of a model that share its parameters, so that the model itself stays as it is."""
+
+import copy
+from typing import Any
+
+
+def of(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def with_flex_attention(model: Any) -> Any:
+    twin = of(model)
+    twin.set_attn_implementation("flex_attention")
+    return twin
+
+
+def with_liger(model: Any) -> Any:
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    twin = of(model)
+    _apply_liger_kernel_to_instance(model=twin)
+    return twin
+
+
+def in_float8(model: Any) -> Any:
+    """torchao's tensorwise recipe, which is its default. As it advises, the head stays in bfloat16."""
+    from torchao.float8 import convert_to_float8_training
+
+    return convert_to_float8_training(of(model), module_filter_fn=lambda _, name: name != "lm_head")
