@@ -32,7 +32,11 @@ GPU_NVFUSER = pytest.param(
 )
 
 
-OPT_IN = {"long": "are too slow for CI", "pretrained": "download weights from the Hugging Face hub"}
+OPT_IN = {
+    "long": "are too slow for CI",
+    "pretrained": "download weights from the Hugging Face hub",
+    "trl": "fine-tune with TRL, which the trl extra installs",
+}
 
 
 def pytest_addoption(parser):
