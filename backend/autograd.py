@@ -8,10 +8,11 @@ import torch
 
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors.plan import PassFunction
+from fusionbackend.expectations import SavedCheck
 from fusionbackend.history import stand_ins, without_derivative
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.sizes import Shape
-from fusionbackend.lowering.strides import dense_strides, memory_order, same_layout, with_strides
+from fusionbackend.lowering.strides import dense_strides, memory_order, same_layout
 from fusionbackend.lowering.subgraph import Lowered
 from fusionbackend.lowering.unsupported import Unsupported
 
@@ -35,7 +36,10 @@ _Key = tuple[_Arrangement | None, ...]
 
 def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
     if not torch_internals.is_plain_tensor(cotangent):
-        if cotangent.layout is torch.strided and not cotangent.is_neg():
+        cotangent = torch_internals.awaited(cotangent)
+        if torch_internals.holds_its_elements(cotangent):
+            cotangent = cotangent.as_subclass(torch.Tensor)
+        elif cotangent.layout is torch.strided and not cotangent.is_neg():
             raise FusionBackendError(
                 f"a compiled backward cannot take a {type(cotangent).__name__} or batched gradient"
             )
@@ -67,12 +71,14 @@ class Differentiable:
         self,
         lowered: Lowered,
         differentiable: Sequence[int],
-        compile_backward: Callable[[dict[int, Shape], list[int]], Backward],
+        saved: SavedCheck,
+        compile_backward: Callable[[dict[int, Shape]], Backward],
         compile_gradient_form: Callable[[dict[int, Shape], Sequence[bool]], Backward],
     ) -> None:
         self.input_count = len(lowered.inputs)
         self.result_count = len(lowered.result_strides)
         self.constant_results = sorted(set(range(self.result_count)) - set(differentiable))
+        self.saved = saved
         self._types = [value.type for value in lowered.program.outputs]
         self._differentiable = differentiable
         self._sources = [position for position, meta in enumerate(lowered.inputs) if meta.requires_grad]
@@ -80,13 +86,10 @@ class Differentiable:
         self._compile_gradient_form = compile_gradient_form
         self._gradient_forms: dict[object, Backward | Unsupported] = {}
         self._backwards: dict[_Key, Backward] = {}
-        self._leaves: list[int] | None = None
         self._lock = threading.Lock()
 
     def attach(self, arguments: list[Any], outputs: list[Any]) -> Sequence[torch.Tensor]:
         """The results among `outputs`, with a gradient history. It empties the list."""
-        if self._leaves is None:
-            self._leaves = [i for i, tensor in enumerate(arguments[: self.input_count]) if tensor.is_leaf]
         # The caller may be under no_grad, and the subgraph turn gradients back on.
         with torch.enable_grad():
             sources = stand_ins([arguments[position] for position in self._sources])
@@ -96,7 +99,8 @@ class Differentiable:
     def backward(self, ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         arguments = list(ctx.saved_tensors)
         torch_internals.release_saved_tensors(ctx)
-        _restore_layouts(arguments, ctx.saved_layouts)
+        saved_count = len(arguments)
+        self.saved.fit(arguments, ctx.as_saved, ctx.sizes)
         arrangements: list[_Arrangement | None] = [None] * self.result_count
         for position in self._differentiable:
             if (given := cotangents[position]) is not None:
@@ -105,7 +109,7 @@ class Differentiable:
         key = tuple(arrangements)
         arguments += ctx.sizes
         if torch.is_grad_enabled():
-            return self._backward_with_history(key, ctx.sources, arguments, len(ctx.saved_layouts))
+            return self._backward_with_history(key, ctx.sources, arguments, saved_count)
         return (self._backwards.get(key) or self._compile(key))(arguments)
 
     def _backward_with_history(
@@ -136,16 +140,8 @@ class Differentiable:
     def _compile(self, key: _Key) -> Backward:
         with self._lock:
             if key not in self._backwards:
-                # Autograd would copy a tensor that two leaves share; writing it twice is cheaper.
-                self._backwards[key] = self._compile_backward(self._strides(key), self._leaves or [])
+                self._backwards[key] = self._compile_backward(self._strides(key))
             return self._backwards[key]
-
-
-def _restore_layouts(saved: list[Any], layouts: Sequence[tuple[int, ...] | None]) -> None:
-    """Saved-tensor hooks, or an assignment to `.data`, may hand a tensor back with other strides."""
-    for position, (tensor, strides) in enumerate(zip(saved, layouts)):
-        if strides and tensor.stride() != strides:
-            saved[position] = with_strides(tensor, strides)
 
 
 class FusedSubgraph(torch.autograd.Function):
@@ -157,7 +153,7 @@ class FusedSubgraph(torch.autograd.Function):
         results, saved = outputs[: owner.result_count], outputs[owner.result_count :]
         outputs.clear()
         ctx.owner, ctx.sizes = owner, arguments[owner.input_count :]
-        ctx.saved_layouts = [None if tensor is None else tensor.stride() for tensor in saved]
+        ctx.as_saved = owner.saved.note(saved)
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*(results[position] for position in owner.constant_results))
         ctx.set_materialize_grads(False)

@@ -27,9 +27,13 @@ from fusionbackend.splitter import Fallback
 
 
 class Compilation:
-    def __init__(self, options: Options, observer: Observer | None = None, listed: bool = True) -> None:
+    def __init__(
+        self, options: Options, observer: Observer | None = None, listed: bool = True, mode: str | None = None
+    ) -> None:
         """`observer` runs every pass. A compilation that is not `listed` is not among the reports."""
         self.options = options
+        # That of `torch.compile`, for Inductor.
+        self.mode = mode
         self.observer = observer
         self.report = new_report(options.report) if listed else GraphReport(-1)
         self.cache = cache_in(options.cache_dir)

@@ -15,11 +15,14 @@ from fusionbackend.compilation import Compilation
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import stored_values
 from fusionbackend.executors.plan import PassFunction
+from fusionbackend.expectations import SavedCheck
 from fusionbackend.lowering.attention_rewrite import rewrite_attention
 from fusionbackend.lowering.fingerprint import fingerprint
-from fusionbackend.lowering.ir import Program
+from fusionbackend.lowering.ir import Program, TensorType
+from fusionbackend.lowering.modes import KernelSettings
 from fusionbackend.lowering.passes import Passes, Rewrites, without_gradients
 from fusionbackend.lowering.recording import TensorMeta
+from fusionbackend.lowering.saving import draws
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.lowering.strides import densified
 from fusionbackend.lowering.subgraph import Lowered
@@ -34,7 +37,8 @@ class Source:
     lowered: Lowered
     compilation: Compilation
     report: SubgraphReport
-    # The positions of the inputs and results that a later subgraph overwrites.
+    settings: KernelSettings
+    # The positions of the inputs and results that may be overwritten before backward.
     volatile_inputs: Sequence[int] = ()
     volatile_results: Sequence[int] = ()
 
@@ -60,7 +64,10 @@ class Facts:
     # The saved values, as `Passes` numbers them, and which of them are the subgraph's own inputs.
     saved: list[int]
     saved_inputs: list[int]
+    saved_types: list[TensorType]
     saved_bytes: int
+    # The devices whose generators forward draws from.
+    random_devices: list[torch.device]
     has_guard: bool
     guard_is_on_gpu: bool
     guard_reads_inputs: bool
@@ -85,8 +92,12 @@ class Form:
         self._forward, self._replayer = compiled.load(read_only, self._result_count)
         self._differentiable = None
         if self.facts.differentiable:
+            facts = self.facts
+            saved = SavedCheck(
+                facts.saved_types, self._saved_strides, facts.saved_inputs, lowered.program.symbols
+            )
             self._differentiable = Differentiable(
-                lowered, self.facts.differentiable, self._compile_backward, self._compile_gradient_form
+                lowered, facts.differentiable, saved, self._compile_backward, self._compile_gradient_form
             )
 
     def __call__(self, arguments: list[Any], outputs: list[Any] | None = None) -> Sequence[torch.Tensor]:
@@ -108,7 +119,9 @@ class Form:
 
     def _compile(self, name: str, detail: str, derive: Callable[[], Derived]) -> ReadyPass:
         source = self._source
-        return ready_pass(source.compilation, source.report, name, f"{source.key} {detail}", derive)
+        return ready_pass(
+            source.compilation, source.report, source.settings, name, f"{source.key} {detail}", derive
+        )
 
     @functools.cached_property
     def _programs(self) -> tuple[Program, Program | None]:
@@ -144,7 +157,9 @@ class Form:
             passes.differentiable,
             passes.saved_numbers,
             [position for position, value in enumerate(saved) if value.node is None],
+            [value.type for value in saved],
             sum(value.likely_bytes for value in saved if value.node),
+            list({node.output.device: None for node in passes.forward.nodes if draws(node)}),
             has_guard=guard is not None,
             guard_is_on_gpu=guard is not None and guard.outputs[0].device.type == "cuda",
             guard_reads_inputs=guard is not None
@@ -155,15 +170,15 @@ class Form:
         updates = {write.result: write.input for write in writes if write.result not in passes.differentiable}
         return Derived(passes.forward, self._source.strides, facts, updates)
 
-    def _compile_backward(self, cotangents: dict[int, Shape], private: list[int]) -> Backward:
+    def _compile_backward(self, cotangents: dict[int, Shape]) -> Backward:
         """For the results in `cotangents`, which holds the strides of each one's."""
         strides = [*self._saved_strides, *cotangents.values()]
 
         def derive() -> Derived:
-            program, places = self._matching_passes.backward(list(cotangents), private)
+            program, places = self._matching_passes.backward(list(cotangents))
             return Derived(program, strides, places)
 
-        detail = repr((self._saved, strides, list(cotangents), private))
+        detail = repr((self._saved, strides, list(cotangents)))
         compiled = self._compile(f"{self._prefix}backward", detail, derive)
         foreign = [*self.facts.saved_inputs, *range(len(self._saved_strides), len(strides))]
         if self._replayer is None:
@@ -180,7 +195,9 @@ class Form:
         inputs = list(map(TensorMeta, (value.type for value in program.inputs), strides, flags))
         results = [densified(x.shape, source.strides[i]) for x, i in zip(program.outputs, positions)]
         lowered = Lowered(program, inputs, results, outputs=[], write_backs=[], is_backward=True)
-        form = Form(Source(lowered, source.compilation, source.report), f"{self._prefix}gradient_")
+        form = Form(
+            Source(lowered, source.compilation, source.report, source.settings), f"{self._prefix}gradient_"
+        )
 
         def run(arguments: list[Any]) -> list[Any]:
             with torch.no_grad():

@@ -24,7 +24,7 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"autotune": True},
     "max-autotune-no-cudagraphs": {"autotune": True, "cudagraphs": "off"},
 }
-_RUNNERS = ("eager", "inductor")
+_RUNNERS = ("eager", "inductor", "auto")
 _LEVELS = ("debug", "info", "warning", "error")
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 
@@ -142,8 +142,8 @@ class Options:
     strict: bool = _switch(_flag, lambda: False)
     # Executors in order of priority.
     executors: tuple[str, ...] = _switch(_executors, lambda: ("cudnn", "triton", "torch"))
-    # Who runs fallback subgraphs.
-    fallback: str = _switch(_runner, lambda: "eager")
+    # Who runs fallback subgraphs: "auto" gives Inductor a graph in which they are heavy, and eager the rest.
+    fallback: str = _switch(_runner, lambda: "auto")
     # Ops to leave out of compiled subgraphs.
     fallback_ops: frozenset[str] = _switch(_ops, frozenset)
     # Compare each subgraph's first calls with eager.

@@ -11,22 +11,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusionbackend.autoload import torchs_own_compile
 from fusionbackend.boundary import CompiledSubgraph
 from fusionbackend.compilation import Compilation
 from fusionbackend.debugging.check import Checked
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
-from fusionbackend.executors.plan import load_source
+from fusionbackend.fallbacks import subgraph_runner, whole_graph_by_inductor
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.printer import format_program
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.lowering.verify import verify
 from fusionbackend.options import Options, read_options
+from fusionbackend.repeated_hooks import drop_repeated_hooks
 from fusionbackend.report import SubgraphReport
 from fusionbackend.reporting.progress import progress
 from fusionbackend.splitter import Fallback, Split, Subgraph, origin_of, split_graph
+from fusionbackend.splitter.weight import heaviest
 
 Runner = Callable[..., Any]
 
@@ -39,7 +40,8 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Runner:
     """The backend that `torch.compile` calls for each graph that Dynamo captures."""
-    return compile_with(Compilation(read_options(options, mode)), graph, example_inputs)
+    drop_repeated_hooks()
+    return compile_with(Compilation(read_options(options, mode), mode=mode), graph, example_inputs)
 
 
 def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
@@ -58,31 +60,48 @@ def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs
         if options.disable:
             return whole_graph_falls_back(Unsupported("the disable switch is on", Reason.DISABLED))
         try:
+            torch_internals.guard_tensors_at_every_call()
             with torch_internals.real_tensors():
-                started = time.perf_counter()
-                with progress(f"lowering graph {report.index}"):
-                    split = split_graph(graph, example_inputs, options.fallback_ops)
-                report.lowering_seconds = time.perf_counter() - started
-                return _compile(split, compilation)
-        except (FusionBackendError, torch.OutOfMemoryError):
+                split = _split(graph, example_inputs, compilation)
+            if cause := _cause_to_hand_over(split, options):
+                run = whole_graph_by_inductor(graph, example_inputs, cause, compilation)
+                if run:
+                    return run
+            with torch_internals.real_tensors():
+                parts = zip(split.subgraphs, report.subgraphs)
+                return split.stitch([_runner(split, *part, compilation) for part in parts])
+        except (FusionBackendError, torch.OutOfMemoryError, *torch_internals.RESTARTS):
             raise
         except Exception as error:
             run = whole_graph_falls_back(_as_cause(error, compilation))
             compilation.refuse_fallbacks(error)
+            if options.fallback != "eager" and heaviest(graph, calls, calls):
+                return whole_graph_by_inductor(graph, example_inputs, report.fallbacks[0], compilation) or run
             return run
     finally:
         compilation.announce()
 
 
-def _compile(split: Split, compilation: Compilation) -> Runner:
-    reports = compilation.report.subgraphs = [
+def _split(graph: fx.GraphModule, example_inputs: Sequence[Any], compilation: Compilation) -> Split:
+    report, started = compilation.report, time.perf_counter()
+    with progress(f"lowering graph {report.index}"):
+        split = split_graph(graph, example_inputs, compilation.options.fallback_ops)
+    report.lowering_seconds = time.perf_counter() - started
+    report.subgraphs = [
         SubgraphReport(
             index, "supported" if part.lowered else "fallback", len(part.nodes), list(part.fallbacks)
         )
         for index, part in enumerate(split.subgraphs)
     ]
     compilation.refuse_fallbacks()
-    return split.stitch([_runner(split, *pair, compilation) for pair in zip(split.subgraphs, reports)])
+    return split
+
+
+def _cause_to_hand_over(split: Split, options: Options) -> Fallback | None:
+    """Why Inductor should compile the whole graph."""
+    if options.fallback == "inductor":  # It takes flex attention only as part of Dynamo's own graph.
+        return split.heavy_fallback(lambda node: torch_internals.is_flex_attention(node.target))
+    return split.heavy_fallback() if options.fallback == "auto" else None
 
 
 def _runner(split: Split, subgraph: Subgraph, report: SubgraphReport, compilation: Compilation) -> Runner:
@@ -92,7 +111,7 @@ def _runner(split: Split, subgraph: Subgraph, report: SubgraphReport, compilatio
         f"subgraph{report.index}/nodes.txt", lambda: "\n".join(n.format_node() or "" for n in subgraph.nodes)
     )
     if lowered is None:
-        return _fallback_runner(eager(), report, options)
+        return subgraph_runner(eager(), report, compilation)
     start = origin_of(subgraph.nodes[0])
     inspector = Inspector(split, subgraph, f"graph{compilation.report.index}_subgraph{report.index}", options)
     compilation.inspectors[report.index] = inspector
@@ -109,31 +128,12 @@ def _runner(split: Split, subgraph: Subgraph, report: SubgraphReport, compilatio
         report.fallbacks.append(Fallback.of(_as_cause(error, compilation), start))
         compilation.write_repro(report)
         compilation.refuse_fallbacks(error)
-        return _fallback_runner(eager(), report, options)
+        return subgraph_runner(eager(), report, compilation)
     if options.check:
         run = Checked(
             run, eager, inspector, compilation, report, functools.partial(_compile_quietly, options)
         )
     return _writing_a_repro_first(run, report, compilation) if options.repro else run
-
-
-def _fallback_runner(eager: Runner, report: SubgraphReport, options: Options) -> Runner:
-    # A call that opens a vmap, say, has its other half in another subgraph.
-    is_whole = all(fallback.reason is not Reason.GLOBAL_STATE for fallback in report.fallbacks)
-    if options.fallback != "inductor" or not is_whole:
-        return eager
-    report.fallback_runner = "inductor"
-    # Dynamo passes over generated FX code unless a function calls it, and keeps its graphs by function.
-    caller = load_source(
-        "def fallback(*args):\n    return run(*args)\n", "fallback", {"__name__": __name__, "run": eager}
-    )
-    compiled = functools.cache(lambda: torchs_own_compile()(caller, backend="inductor"))
-
-    def run(*args: Any) -> Any:
-        with torch_internals.nested_compiles_allowed():
-            return compiled()(*args)
-
-    return run
 
 
 def _writing_a_repro_first(run: Runner, report: SubgraphReport, compilation: Compilation) -> Runner:
@@ -157,7 +157,5 @@ def _as_cause(error: Exception, compilation: Compilation) -> Unsupported:
     if isinstance(error, Unsupported):
         return error
     if not compilation.options.strict:
-        warnings.warn(
-            f"fusionbackend could not compile a graph, which runs in eager: {error!r}", stacklevel=2
-        )
+        warnings.warn(f"fusionbackend could not compile a graph, which falls back: {error!r}", stacklevel=2)
     return Unsupported(f"the compiler raised {error!r}", Reason.COMPILER_ERROR)

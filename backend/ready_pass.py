@@ -16,6 +16,7 @@ from fusionbackend.executors import CompiledPass, compile_pass
 from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction
 from fusionbackend.executors.rescue import raise_unless_executors_fault
 from fusionbackend.lowering.ir import Kind, Program
+from fusionbackend.lowering.modes import KernelSettings
 from fusionbackend.lowering.printer import format_program
 from fusionbackend.lowering.sizes import Shape
 from fusionbackend.report import PassReport, RegionReport, SubgraphReport
@@ -72,15 +73,22 @@ class ReadyPass:
 
 
 def ready_pass(
-    compilation: Compilation, subgraph: SubgraphReport, name: str, key: str, derive: Callable[[], Derived]
+    compilation: Compilation,
+    subgraph: SubgraphReport,
+    settings: KernelSettings,
+    name: str,
+    key: str,
+    derive: Callable[[], Derived],
 ) -> ReadyPass:
     """`key` must decide what `derive` returns, which is then called only if the cache lacks the pass."""
     started, options = time.perf_counter(), compilation.options
     report = PassReport(name)
     stem = f"subgraph{subgraph.index}/{name}" + str(len(subgraph.passes)) * name.endswith("backward")
     subgraph.passes.append(report)
-    key = repr(("pass", name, key, compilation.environment()))
+    with settings.applied():
+        key = repr(("pass", name, key, compilation.environment()))
 
+    @settings.applied()
     def build() -> tuple[CompiledPass, Any]:
         with progress(f"compiling {name} of graph {compilation.report.index}, subgraph {subgraph.index}"):
             began = time.perf_counter()

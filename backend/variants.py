@@ -28,7 +28,9 @@ class Variants:
         assert lowered
         volatile = [lowered.outputs[position] for position in subgraph.volatile_outputs]
         volatile_results = [output.position for output in volatile if not output.is_input]
-        self._source = Source(lowered, compilation, report, subgraph.volatile_inputs, volatile_results)
+        self._source = Source(
+            lowered, compilation, report, subgraph.settings, subgraph.volatile_inputs, volatile_results
+        )
         self._first = Form(self._source)
         # A forward that changes none of its inputs can start on a guess, and keep the GPU busy.
         self._may_guess = self._first.facts.guard_is_on_gpu and not lowered.write_backs
@@ -50,12 +52,26 @@ class Variants:
         if not first.facts.guard_reads_inputs:
             return (first if self._holds_for_sizes(*arguments[self._inputs :]) else self._general)(arguments)
         holds = self._start_check(arguments)
-        outputs = first.guess(arguments) if self._held_last_time and self._may_guess else None
+        if not (self._held_last_time and self._may_guess):
+            self._held_last_time = holds()
+            return (first if self._held_last_time else self._general)(arguments)
+        states = [generator.get_state() for generator in self._generators]
+        outputs = first.guess(arguments)
         self._held_last_time = holds()
         if self._held_last_time:
             return first(arguments, outputs)
         del outputs
+        # A checkpoint repeats the call from the same state, and must get the same numbers.
+        for generator, state in zip(self._generators, states):
+            generator.set_state(state)
         return self._general(arguments)
+
+    @functools.cached_property
+    def _generators(self) -> list[torch.Generator]:
+        return [
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            for device in self._first.facts.random_devices
+        ]
 
     @functools.cached_property
     def _general(self) -> Form:

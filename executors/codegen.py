@@ -14,7 +14,7 @@ from fusionbackend.executors.plan import RUNTIME_NAMES, Buffer, Plan, Step
 from fusionbackend.lowering.ir import Kind, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.printer import format_origin
-from fusionbackend.lowering.sizes import Expr, Shape
+from fusionbackend.lowering.sizes import Atom, Expr, Shape, render
 from fusionbackend.lowering.strides import is_dense, same_layout
 
 
@@ -47,6 +47,7 @@ class FunctionWriter:
         self._reshaped: set[Value] = set()
         self._taken: set[Value] = set()
         self._objects: dict[str, Any] = {}
+        self._sums: dict[Atom, str] = {}
         self._bound: dict[Any, str] = {}
         devices = (value.device for value in placement.buffers)
         self.gpu = next((device for device in devices if device.type == "cuda"), None)
@@ -71,7 +72,8 @@ class FunctionWriter:
         if isinstance(value, tuple):
             return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
         if isinstance(value, Expr):
-            return str(value) if str(value).isidentifier() else self.once(str(value), "size")
+            source = render(value, self._atom)
+            return source if source.isidentifier() else self.once(source, "size")
         if isinstance(value, torch.device):
             return self.once(f"torch.device({str(value)!r})", value.type)
         if isinstance(value, float):
@@ -79,6 +81,12 @@ class FunctionWriter:
         if value is None or isinstance(value, int | str | torch.dtype):
             return repr(value)
         return self.bind(value, "data")
+
+    def _atom(self, atom: Atom) -> str:
+        """Sums share their halves, which are therefore worked out once."""
+        if atom.op == "+" and atom not in self._sums:
+            self._sums[atom] = self.once(" + ".join(map(self.literal, atom.args)), "size")
+        return self._sums.get(atom, atom.text)
 
     def name(self, buffer: Value) -> str:
         """A tensor that starts at the buffer's address. For one of its shape too, use `operand`."""

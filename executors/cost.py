@@ -5,7 +5,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import floor_div
 from fusionbackend.lowering.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir import Node
-from fusionbackend.lowering.sizes import Size, product, total
+from fusionbackend.lowering.sizes import Size, hint, product, total
 
 # The rates of a fast card, so that a slower one errs towards CUDA graphs.
 _BYTES_PER_PICOSECOND = 3
@@ -24,9 +24,12 @@ def picoseconds(region: Region, moved: Size) -> Size:
 
 
 def moved_bytes(region: Region) -> Size:
-    """As if it read and wrote each of its buffers whole, and once."""
-    moved = [*region.reads, *(node.output for node in region.roots)]
-    return total(value.numel * value.dtype.itemsize for value in moved)
+    """As if it wrote each result once, and read once as much of each buffer as it can have a use for."""
+    partial = (P.narrow, P.gather, P.pick)
+    used = (x for node in region.nodes for x in (node.outputs if node.prim in partial else node.inputs))
+    reach = max((x.numel for x in used), key=hint, default=0)
+    read = (min(x.numel, reach, key=hint) * x.dtype.itemsize for x in region.reads)
+    return total([*read, *(root.output.numel * root.output.dtype.itemsize for root in region.roots)])
 
 
 def _products(node: Node) -> Size:

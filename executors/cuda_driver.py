@@ -1,53 +1,62 @@
 """The CUDA driver, in the contexts that torch uses."""
 
-import ctypes
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-_OUT_OF_MEMORY = 2
-_MAX_DYNAMIC_SHARED_BYTES = 8
-_DEFAULT_SHARED_BYTES = 48 * 1024
+# A status, and then the results of the call.
+Outcome = tuple[Any, ...]
 
 
-@functools.cache
-def library() -> ctypes.CDLL:
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.cuLaunchKernel.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3]
+def api() -> Any:
+    """Only torch's builds for CUDA bring the package."""
+    from cuda.bindings import driver
+
     return driver
 
 
-def error_for(status: int, text: bytes | None) -> RuntimeError:
-    """The driver and the runtime give running out of memory the same status."""
-    kind = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
-    return kind(f"CUDA error: {(text or b'unknown').decode()}")
-
-
-def check(status: int) -> None:
+def checked(outcome: Outcome) -> Outcome:
+    status, driver = outcome[0], api()
     if status:
-        text = ctypes.c_char_p()
-        library().cuGetErrorString(status, ctypes.byref(text))
-        raise error_for(status, text.value)
+        is_full = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        text = driver.cuGetErrorString(status)[1] or b"unknown"
+        raise (torch.OutOfMemoryError if is_full else RuntimeError)(f"CUDA error: {text.decode()}")
+    return outcome[1:]
 
 
 @functools.cache
-def primary_context(device_index: int) -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    check(library().cuInit(0))
-    check(library().cuDeviceGet(ctypes.byref(device), device_index))
-    check(library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
-    return context
+def _primary_context(device_index: int) -> Any:
+    checked(api().cuInit(0))
+    (device,) = checked(api().cuDeviceGet(device_index))
+    return checked(api().cuDevicePrimaryCtxRetain(device))[0]
 
 
-def load_function(image: bytes, name: str, device_index: int, shared_bytes: int = 0) -> ctypes.c_void_p:
-    """A kernel from a cubin or from PTX. It stays loaded."""
-    driver, module, function = library(), ctypes.c_void_p(), ctypes.c_void_p()
-    check(driver.cuCtxPushCurrent_v2(primary_context(device_index)))
+@contextlib.contextmanager
+def context_of(device_index: int) -> Iterator[None]:
+    checked(api().cuCtxPushCurrent(_primary_context(device_index)))
     try:
-        check(driver.cuModuleLoadData(ctypes.byref(module), image))
-        check(driver.cuModuleGetFunction(ctypes.byref(function), module, name.encode()))
-        if shared_bytes > _DEFAULT_SHARED_BYTES:
-            check(driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
+        yield
     finally:
-        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+        api().cuCtxPopCurrent()
+
+
+def retry_in_context(failed: Outcome, device_index: int, launch: Callable[[], Outcome]) -> None:
+    """A new thread has no context until torch makes a CUDA call on it. Any other failure raises."""
+    if failed[0] == api().CUresult.CUDA_ERROR_INVALID_CONTEXT:
+        checked(api().cuCtxSetCurrent(_primary_context(device_index)))
+        failed = launch()
+    checked(failed)
+
+
+def load_function(image: bytes, name: str, device_index: int, shared_bytes: int = 0) -> Any:
+    """A kernel from a cubin or from PTX. It stays loaded."""
+    driver = api()
+    with context_of(device_index):
+        (module,) = checked(driver.cuModuleLoadData(image))
+        (function,) = checked(driver.cuModuleGetFunction(module, name.encode()))
+        most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(function, most_shared, shared_bytes))
     return function

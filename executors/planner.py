@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusionbackend.executors.codegen import FunctionWriter
+from fusionbackend.executors.codegen import Attempt, FunctionWriter
 from fusionbackend.executors.fusion import fuse
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction
-from fusionbackend.executors.rescue import Rescue
+from fusionbackend.executors.rescue import Replacement, Rescue, as_program
 from fusionbackend.executors.rivalry import faster_of
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
@@ -59,32 +59,38 @@ def compile_pass(
     With `autotune`, regions are timed, and those executors compete for them. `updates` maps outputs to
     the inputs that they are the new values of, and whose memory they may therefore take.
     """
-    refused: set[tuple[Executor, Node]] = set()
     # Rewrites of library calls add nodes that the fusing executors then prepare too.
     for executor in sorted(executors, key=lambda each: each.fuses):
-        if owned := {node for node in program.nodes if _owner(node, executors, refused) is executor}:
+        if owned := {node for node in program.nodes if _owner(node, executors) is executor}:
             program = executor.prepare(program, input_strides, owned)
     verify(program)
-    while True:
-        owners = {node: _owner(node, executors, refused) for node in program.nodes}
-        placement = _place(program, input_strides, owners)
-        placement.allow_updates(updates or {})
-        regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
-        regions, needed = _live_regions(regions, placement)
-        started = time.perf_counter()
-        failures = [
-            ExecutorFailure(region, error)
-            for executor in executors
-            for region, error in executor.compile(
-                [r for r in regions if r.executor is executor], needed
-            ).items()
-        ]
-        if not failures:
-            break
-        for failure in failures:
-            on_failure(failure)
-            refused.update((failure.region.executor, node) for node in failure.region.nodes)
+    owners = {node: _owner(node, executors) for node in program.nodes}
+    placement = _place(program, input_strides, owners)
+    placement.allow_updates(updates or {})
+    regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
+    regions, needed = _live_regions(regions, placement)
 
+    def by_later_executors(
+        region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]
+    ) -> CompiledPass:
+        on_failure(ExecutorFailure(region, error))
+        later = (
+            executors[executors.index(region.executor) + 1 :] if region.executor in executors else executors
+        )
+        return compile_pass("rescued", part, strides, later, on_failure)
+
+    def inherited(region: Region, error: Exception) -> Region:
+        results = [value for root in region.roots for value in root.outputs if value in needed]
+        part = as_program(Attempt(region, results), placement)
+        heir = by_later_executors(region, error, part, [placement.buffers[value] for value in region.reads])
+        first = min((each.executor for each in heir.regions), key=executors.index)
+        return Replacement(first, region, results, heir.plan.load(heir.rescue))
+
+    started = time.perf_counter()
+    failures: dict[Region, Exception] = {}
+    for executor in executors:
+        failures.update(executor.compile([each for each in regions if each.executor is executor], needed))
+    regions = [inherited(each, failures[each]) if each in failures else each for each in regions]
     if autotune is not None:
         regions = _tuned(regions, placement, needed, executors, autotune)
 
@@ -93,11 +99,7 @@ def compile_pass(
     def hand_over(
         region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]
     ) -> PassFunction:
-        on_failure(ExecutorFailure(region, error))
-        later = (
-            executors[executors.index(region.executor) + 1 :] if region.executor in executors else executors
-        )
-        rescued = compile_pass("rescued", part, strides, later, on_failure)
+        rescued = by_later_executors(region, error, part, strides)
         return rescued.plan.load(rescued.rescue)
 
     writer = FunctionWriter(placement, regions)
@@ -144,9 +146,9 @@ def _place(
     )
 
 
-def _owner(node: Node, executors: Sequence[Executor], refused: set[tuple[Executor, Node]]) -> Executor:
+def _owner(node: Node, executors: Sequence[Executor]) -> Executor:
     for executor in executors:
-        if (executor, node) not in refused and executor.claims(node):
+        if executor.claims(node):
             return executor
     raise Unsupported(f"no executor runs {node.prim} on {node.output.device}")
 

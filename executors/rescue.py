@@ -1,4 +1,4 @@
-"""Hands a region that fails when it is launched to the next executor, in the middle of a call.
+"""Hands a region to the next executor, when it fails to compile or in the middle of a call.
 
 A launch that fails has written nothing, so there is nothing to undo.
 """
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from fusionbackend.executors.codegen import Attempt, FunctionWriter
-from fusionbackend.executors.interface import Region
+from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.plan import PassFunction
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Builder, Program, ancestry
+from fusionbackend.lowering.ir import Builder, Node, Program, Value, ancestry
 from fusionbackend.lowering.sizes import Shape
 
 # Reports a region's failure, and compiles a program with the executors that come after its own.
@@ -35,6 +35,30 @@ class Rescue:
                 attempt.region, error, as_program(attempt, placement), strides
             )
         return self._replacements[index](arguments)
+
+
+class Replacement(Region):
+    """Another executor's function, from the region's reads to its `results`, in the region's place."""
+
+    def __init__(
+        self, executor: Executor, original: Region, results: Sequence[Value], function: Callable[..., Any]
+    ) -> None:
+        self.executor = executor
+        self.name, self.roots, self.reads = original.name, original.roots, original.reads
+        self.results = results
+        self.function = function
+        self._original = original
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self._original.nodes
+
+    def arguments(self, writer: FunctionWriter) -> str:
+        return ", ".join([*map(writer.operand, self.reads), *writer.placement.program.symbols])
+
+    def emit(self, writer: FunctionWriter) -> None:
+        call = f"{writer.bind(self.function, self.name)}([{self.arguments(writer)}])"
+        writer.line(f"[{writer.receive(self.results)}] = {call}")
 
 
 def raise_unless_executors_fault(error: Exception, device: torch.device | None) -> None:

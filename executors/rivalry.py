@@ -13,10 +13,10 @@ from fusionbackend.executors.codegen import Attempt, FunctionWriter
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.placement import Placement
 from fusionbackend.executors.plan import PassFunction, Plan, no_rescue
-from fusionbackend.executors.rescue import as_program
+from fusionbackend.executors.rescue import Replacement, as_program
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.fingerprint import fingerprint
-from fusionbackend.lowering.ir import Node, Origin, Program, Value
+from fusionbackend.lowering.ir import Origin, Program, Value
 from fusionbackend.lowering.sizes import Shape, atoms_of
 
 # What the rival has to win by. It costs the host more, and a CUDA graph has to stop for it.
@@ -42,21 +42,9 @@ class SubPlan:
         return self._function(list(arguments))
 
 
-class HandedOver(Region):
-    def __init__(self, executor: Executor, original: Region, results: Sequence[Value], plan: Plan) -> None:
-        self.executor = executor
-        self.name, self.roots, self.reads = original.name, original.roots, original.reads
-        self._original = original
-        self._results = results
-        self._function = SubPlan(plan)
-
-    @property
-    def nodes(self) -> Sequence[Node]:
-        return self._original.nodes
-
+class HandedOver(Replacement):
     def emit(self, writer: FunctionWriter) -> None:
-        arguments = ", ".join([*map(writer.operand, self.reads), *writer.placement.program.symbols])
-        writer.attempt(self, self._function, self.name, arguments, self._results, returned=True)
+        writer.attempt(self, self.function, self.name, self.arguments(writer), self.results, returned=True)
 
 
 def faster_of(
@@ -98,7 +86,7 @@ def faster_of(
         rival.cache.put(key, rivals_time)
     if rivals_time + MARGIN_MICROSECONDS >= time:
         return region
-    return HandedOver(rival, region, results, plan_with(rival, program, strides))
+    return HandedOver(rival, region, results, SubPlan(plan_with(rival, program, strides)))
 
 
 def _time(

@@ -21,12 +21,15 @@ from fusionbackend.lowering.sizes import (
     total,
 )
 
+# Proofs see into a running total of this many terms.
+_MOST_TERMS = 7
+
 
 @memoised
 def linear_form(size: Size) -> tuple[dict[Atom, Size], Size]:
     """The coefficient of each index atom, and the part that does not vary."""
     coefficients: dict[Atom, Size] = {}
-    fixed: Size = 0
+    fixed: list[Size] = []
     for atoms, factor in terms_of(size):
         scale = from_terms([(tuple(a for a in atoms if not a.is_index), factor)])
         varying = [a for a in atoms if a.is_index]
@@ -34,8 +37,8 @@ def linear_form(size: Size) -> tuple[dict[Atom, Size], Size]:
             (atom,) = varying
             coefficients[atom] = coefficients.get(atom, 0) + scale
         else:
-            fixed = fixed + scale
-    return coefficients, fixed
+            fixed.append(scale)
+    return coefficients, total(fixed)
 
 
 @memoised
@@ -44,12 +47,13 @@ def _fixed_floor(size: Size) -> int | None:
     if isinstance(size, int):
         return size
     # Measured from their lower bounds all atoms are non-negative, so only coefficients matter.
-    shifted: Size = 0
+    parts = []
     for atoms, factor in size.terms:
         lows = [atom.low for atom in atoms if isinstance(atom.low, int)]
         if len(lows) < len(atoms):
             return None
-        shifted = shifted + factor * product(of_atom(atom) + low for atom, low in zip(atoms, lows))
+        parts.append(factor * product(of_atom(atom) + low for atom, low in zip(atoms, lows)))
+    shifted = total(parts)
     if any(factor < 0 for atoms, factor in terms_of(shifted) if atoms):
         return None
     return dict(terms_of(shifted)).get((), 0)
@@ -94,6 +98,9 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b`, if it is a polynomial."""
     if b == 0:
         return None
+    if isinstance(b, int):
+        divides = not any(factor % b for _, factor in terms_of(a))
+        return from_terms((atoms, factor // b) for atoms, factor in terms_of(a)) if divides else None
     lead_atoms, lead_factor = terms_of(b)[0]
     quotient: Size = 0
     while a != 0:
@@ -204,6 +211,25 @@ def minimum(a: Size, b: Size) -> Size:
         return a
     first, second = _fixed_floor(a), _fixed_floor(b)
     return compound("min", a, b, None if first is None or second is None else min(first, second))
+
+
+def running_totals(sizes: Sequence[Size]) -> list[Size]:
+    """For each of some non-negative sizes, the sum of those before it.
+
+    Long runs of symbols are folded into atoms in pairs, so that each sum has few terms.
+    """
+    blocks: list[tuple[int, Size]] = []
+    totals = []
+    for size in sizes:
+        totals.append(total(block for _, block in blocks))
+        count = 1
+        while blocks and blocks[-1][0] == count:
+            earlier, count = blocks.pop()[1], 2 * count
+            size = earlier + size
+            if len(terms_of(size)) > _MOST_TERMS:
+                size = compound("+", earlier, size - earlier, 0)
+        blocks.append((count, size))
+    return totals
 
 
 def power_of_two(size: Size, at_least: int) -> Size:

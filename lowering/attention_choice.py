@@ -45,6 +45,9 @@ def attend_both_ways(
     shares_a_head = plain.dtype in LOW_PRECISION and _has_one_head_for_all(query, key, value)
     if not (is_unpacked or shares_a_head):
         return plain
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        # Left to torch, False might become a finite number that large scores outweigh.
+        attn_mask = torch.where(attn_mask, 0, -torch.inf).to(plain.dtype)
     if attn_mask is not None and is_unpacked:
         attn_mask = attn_mask.clone(memory_format=torch.contiguous_format)
     if shares_a_head:

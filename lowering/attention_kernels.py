@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusionbackend.lowering import cudnn_faults
+
 aten = torch.ops.aten
 
 # The kernels load 16 bytes at a time.
 _ALIGNMENT = 16
-# Finite, so that a query which sees no key gives no NaN.
-_HIDDEN = torch.finfo(torch.float16).min
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -41,6 +41,15 @@ def is_from_cudnn(row_sums: Tensor) -> bool:
     return row_sums.dim() == 4
 
 
+def _sound(kernel: str, q: Tensor, k: Tensor, must_suit_backward: bool) -> str:
+    """`kernel`, unless that is cuDNN on a problem that it is known to get wrong."""
+    if kernel != "cudnn":
+        return kernel
+    is_wrong = cudnn_faults.known_fault(q.shape, q.device, torch.backends.cudnn.version() or 0)
+    needs_lengths = must_suit_backward and cudnn_faults.backward_needs_lengths(q.shape[2], k.shape[2])
+    return "efficient" if is_wrong or needs_lengths else kernel
+
+
 def _prepared(
     operands: Sequence[Tensor], kernel: str, extras: Sequence[str], window: int | None
 ) -> tuple[str, Tensor, Tensor, Tensor, Tensor | None]:
@@ -54,7 +63,7 @@ def _prepared(
     if window:
         hidden.append(q.new_ones((1, 1, q.shape[2], k.shape[2]), dtype=torch.bool).tril_(-window))
     for each in hidden:
-        bias = torch.where(each, _HIDDEN, q.new_zeros(()) if bias is None else bias)
+        bias = torch.where(each, -torch.inf, q.new_zeros(()) if bias is None else bias)
     if bias is not None and kernel in ("flash", "efficient"):
         kernel, bias = "efficient", aligned(bias.expand(*q.shape[:3], k.shape[2]))
     elif bias is not None and kernel == "cudnn" and (bias.stride(-1) != 1 or bias.data_ptr() % _ALIGNMENT):
@@ -73,6 +82,8 @@ def forward(
     window: int | None,
     scale: float | None,
 ) -> Sequence[Any]:
+    # Without dropout, backward can run this again with a kernel of its own choice.
+    kernel = _sound(kernel, operands[0], operands[1], must_suit_backward=dropout > 0)
     kernel, q, k, v, bias = _prepared(operands, kernel, extras, window)
     if kernel == "cpu":
         run = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -93,7 +104,8 @@ def backward(
 ) -> Sequence[Tensor]:
     seed, offset, *operands = rest
     dropout, causal, scale = settings["dropout"], settings["causal"], settings["scale"]
-    if is_from_cudnn(row_sums) and settings["kernel"] != "cudnn":  # The cudnn executor ran forward.
+    settings["kernel"] = _sound(settings["kernel"], operands[0], operands[1], must_suit_backward=True)
+    if is_from_cudnn(row_sums) and settings["kernel"] != "cudnn":
         if dropout and bias_gradient:
             raise RuntimeError("only cuDNN can repeat the dropout of an attention that it ran forward")
         if dropout:
@@ -101,6 +113,8 @@ def backward(
         else:
             out, row_sums, seed, offset = forward(*operands, **settings)
     kernel, q, k, v, bias = _prepared(operands, settings["kernel"], settings["extras"], settings["window"])
+    if kernel == "efficient":  # It takes positions to lie outside heads.
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)
     g = laid_out_like(g, out)
     lengths = (None, None, q.shape[2], k.shape[2])
     arguments: tuple[Any, ...]

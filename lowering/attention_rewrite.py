@@ -61,15 +61,18 @@ class _Rewriter(Replay):
 
     def attention(self, node: Node, is_alternative: bool) -> Sequence[Value] | None:
         """None if an alternative to eager's matmuls might not be as accurate as they are."""
-        # Those work in float32. The fused kernels round more, but far less than a projection has already.
-        if is_alternative and not self._costly.issuperset(node.inputs[:2]):
+        # Kernels apply their flags before the scale, which would undo them if it is not positive.
+        scale = node.params["scale"]
+        takes_flags = (scale is None or scale > 0) and not any(0 in x.shape for x in node.inputs)
+        # Matmuls work in float32. The fused kernels round more, but far less than a projection has already.
+        if is_alternative and not (takes_flags and self._costly.issuperset(node.inputs[:2])):
             return None
         q, k, v, *extras = (self.values[operand] for operand in node.inputs)
         params = dict(node.params)
         grouped_k, grouped_v = _without_repeats(k), _without_repeats(v)
         if grouped_k and grouped_v and grouped_k.shape[1] == grouped_v.shape[1]:
             k, v = grouped_k, grouped_v
-        if params["extras"] == ("bias",):
+        if params["extras"] == ("bias",) and takes_flags:
             key = (node.inputs[3], (*q.shape[:3], k.shape[2]))
             if key not in self._proofs:
                 self._proofs[key] = prove_mask(*key)

@@ -14,8 +14,10 @@ from fusionbackend.lowering.arithmetic import comparison_margin, linear_form, no
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.sizes import Expr, Shape, Size, as_atom, index_symbol, symbols_of
 
-# A bias at or below this hides a key. Eager itself uses -65504 for a boolean mask under cuDNN.
+# What eager's cuDNN path puts in place of False in a boolean mask, or a little more.
 HIDDEN = -60000.0
+# Float32 scores this large are 64 apart, so no softmax that means anything has them.
+_BEYOND_ANY_SCORE = -(2.0**29)
 _DEEPEST = 60
 
 
@@ -195,9 +197,20 @@ def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
     if not isinstance(known, _Choice):
         return None
     for form in known.forms():
-        if form.held == 0 and (not form.conditions or form.otherwise <= HIDDEN):
+        if form.held == 0 and (not form.conditions or form.otherwise <= _hiding_level(bias)):
             return _classify(form.conditions, axes, shape)
     return None
+
+
+def _hiding_level(bias: Value) -> float:
+    """A finite bias above this is no mask, since a large enough score outweighs it."""
+    source = bias
+    while source.node and (source.node.prim.kind is Kind.VIEW or source.node.prim is P.splice):
+        source = source.node.inputs[-1]
+    choice = source.made_by(P.where)
+    if choice and choice.origin.op == "scaled_dot_product_attention":  # The user's mask was boolean.
+        return HIDDEN
+    return max(_BEYOND_ANY_SCORE, torch.finfo(bias.dtype).min)
 
 
 def _classify(conditions: Sequence[_Condition], axes: tuple[Expr, ...], shape: Shape) -> MaskProof | None:

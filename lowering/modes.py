@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -56,3 +57,28 @@ def mode_restored() -> Iterator[Mode]:
         # Casts of weights that autocast cached inside would be stale after an optimizer step.
         if torch.autocast_decrement_nesting() == 0:
             torch.clear_autocast_cache()
+
+
+class KernelSettings(NamedTuple):
+    """Torch's switches that decide which kernels a pass may use. Backward gets those of its forward."""
+
+    cudnn_attention: bool
+    deterministic: bool
+
+    @staticmethod
+    def under(modes: Iterable[Mode]) -> KernelSettings:
+        """For ops that run in these modes."""
+        allowed = all(torch_internals.allows_cudnn_attention(mode.attention) for mode in modes)
+        return KernelSettings(allowed, torch.are_deterministic_algorithms_enabled())
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if (before := torch.backends.cuda.cudnn_sdp_enabled()) != self.cudnn_attention:
+                undo.callback(torch.backends.cuda.enable_cudnn_sdp, before)
+                torch.backends.cuda.enable_cudnn_sdp(self.cudnn_attention)
+            if (before := torch.are_deterministic_algorithms_enabled()) != self.deterministic:
+                warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+                undo.callback(torch.use_deterministic_algorithms, before, warn_only=warn_only)
+                torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
+            yield

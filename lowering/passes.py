@@ -31,7 +31,7 @@ class Rewrites(NamedTuple):
 class Passes:
     """`forward` returns the subgraph's results and then the values saved for backward.
 
-    `volatile_inputs` and `volatile_results` are the positions of tensors that the graph overwrites
+    `volatile_inputs` and `volatile_results` are the positions of tensors that may be overwritten
     after the subgraph has run. Backward never relies on their memory. `saved_numbers`, from an earlier
     instance for the same subgraph, makes this one save the same values.
     """
@@ -112,13 +112,11 @@ class Passes:
         positions = {value: position for position, value in enumerate(source.inputs)}
         return program, [positions[value] for value in reached]
 
-    def backward(
-        self, seeded: Sequence[int], private: Collection[int] = ()
-    ) -> tuple[Program, list[int | None]]:
+    def backward(self, seeded: Sequence[int]) -> tuple[Program, list[int | None]]:
         """The pass for cotangents of the `seeded` results, and where its outputs hold each input's gradient.
 
-        It takes the saved values and then the cotangents. Inputs whose gradients are equal share one
-        tensor, except those in `private`.
+        It takes the saved values and then the cotangents. Equal gradients share no memory, since autograd
+        may keep a view of each as some parameter's `.grad`.
         """
         source, reached = self._source, self._reached(seeded)
         adjoint = differentiate(source, self._sources, [source.outputs[i] for i in seeded], self._simplified)
@@ -132,17 +130,15 @@ class Passes:
             builder.replay(node, values)
 
         gradients = {x: values[g] for x, g in zip(adjoint.reached, adjoint.program.outputs) if x in reached}
-        outputs: dict[object, tuple[Value, Shape]] = {}
-        keys: list[object] = []
-        for position, (value, meta) in enumerate(zip(source.inputs, self._lowered.inputs)):
-            # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
-            strides = densified(value.shape, meta.strides)
-            keys.append((gradients.get(value), strides, position if position in private else None))
-            if value in gradients and keys[-1] not in outputs:
-                outputs[keys[-1]] = (gradients[value], strides)
-        places = {key: place for place, key in enumerate(outputs)}
+        # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
+        outputs = {
+            value: (gradients[value], densified(value.shape, meta.strides))
+            for value, meta in zip(source.inputs, self._lowered.inputs)
+            if value in gradients
+        }
+        places = {value: place for place, value in enumerate(outputs)}
         program = builder.finish(gradient_buffers(list(outputs.values())), source.symbols)
-        return _with_copies_hoisted(accumulate_in_place(program)), [places.get(key) for key in keys]
+        return _with_copies_hoisted(accumulate_in_place(program)), list(map(places.get, source.inputs))
 
 
 def without_gradients(program: Program) -> Program:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fusionbackend.lowering import aten, attention_choice, foreach, torch_internals
+from fusionbackend.lowering import aten, eager_forms, foreach, torch_internals
 from fusionbackend.lowering.ir import TensorType
 from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.prims import TensorData
@@ -69,6 +69,10 @@ class Recording:
     # For each of those, the first slot that shares its memory.
     homes: dict[Slot, Slot] = field(default_factory=dict)
     written: set[Slot] = field(default_factory=set)
+    # The tensors whose memory eager keeps for backward.
+    saved: list[Slot] = field(default_factory=list)
+    # Whether it returns `x.data`, whose writes leave the version of `x` alone.
+    hides_writes: bool = False
     # The name of an `autograd.Function` that ran inside, of which the calls show only the forward.
     custom_backward: str | None = None
 
@@ -91,6 +95,7 @@ class _CallLog(torch_internals.TorchDispatchMode):
         self.argument_count = len(arguments)
         self.slots = {id(tensor): Slot(index) for index, tensor in enumerate(arguments)}
         self.written: list[torch.Tensor] = []
+        self.saved: list[torch.Tensor] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -112,7 +117,7 @@ class _CallLog(torch_internals.TorchDispatchMode):
             # Global average pooling restates the strides of its dimensions of size 1.
             self._log(torch.ops.aten.squeeze_.dims, (args[0], []), {}, op(*args, **kwargs))
             return args[0]
-        result = op(*args, **kwargs)
+        result = eager_forms.with_eager_strides(op, args, op(*args, **kwargs))
         if op in aten.DECOMPOSED and op not in aten.REGISTERED:
             with self:
                 parts = torch_internals.decomposition_of(op)(*args, **kwargs)
@@ -183,6 +188,14 @@ class _CallLog(torch_internals.TorchDispatchMode):
             )
         homes = (first_in_storage.get(torch_internals.storage_identity(tensor)) for tensor in self.written)
         recording.written = {home for home in homes if home and home.index < argument_count}
+        saved = set(
+            map(torch_internals.storage_identity, filter(torch_internals.is_plain_tensor, self.saved))
+        )
+        recording.saved = [
+            Slot(index)
+            for index, x in enumerate(self.tensors)
+            if torch_internals.storage_identity(x) in saved
+        ]
         return recording
 
 
@@ -234,12 +247,6 @@ def _memo_key(value: Any) -> Any:
     return (type(value), repr(value) if isinstance(value, float) else value)
 
 
-def _function_for(target: Any) -> Callable[..., Any]:
-    if target is torch.nn.functional.scaled_dot_product_attention:
-        return attention_choice.attend_both_ways
-    return getattr(torch.Tensor, target) if isinstance(target, str) else target
-
-
 class Recorder:
     def __init__(self, fake_mode: Any, scalars: ScalarTable) -> None:
         self.fake_mode = fake_mode
@@ -256,9 +263,12 @@ class Recorder:
                 args, kwargs = map_leaves((args, kwargs), self._materialise)
                 mode.switch_from(entry)
                 arguments = leaves((args, kwargs), torch.Tensor)
-                with _CallLog(self.scalars, arguments) as log:
-                    result = _function_for(target)(*args, **kwargs)
+                log = _CallLog(self.scalars, arguments)
+                # These hooks also keep the user's away, which are for real tensors.
+                with log, torch.autograd.graph.saved_tensors_hooks(log.saved.append, lambda x: x):
+                    result = eager_forms.function_for(target)(*args, **kwargs)
                 self._memo[key] = log.finish(result)
+                self._memo[key].hides_writes = target is torch_internals.data_attribute
         return self._memo[key]
 
     def _materialise(self, value: Any) -> Any:

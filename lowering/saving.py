@@ -10,8 +10,13 @@ from fusionbackend.lowering.ir import Kind, Node, Value
 _CHEAP_KINDS = (Kind.SOURCE, Kind.VIEW, Kind.MOVEMENT, Kind.POINTWISE)
 
 
+def draws(node: Node) -> bool:
+    """Whether it advances torch's generator."""
+    return node.prim is P.seed or (node.prim is P.attention and bool(node.params["dropout"]))
+
+
 def is_repeatable(node: Node) -> bool:
-    return node.prim not in (P.seed, P.uninitialised) and not node.params.get("dropout")
+    return node.prim is not P.uninitialised and not draws(node)
 
 
 def choose_saved(

@@ -20,7 +20,7 @@ memoised = lru_cache(maxsize=1 << 15)
 
 @dataclass(frozen=True)
 class Atom:
-    """A symbol, or one of `//`, `%`, `max`, `min` and `pow2` applied to two expressions."""
+    """A symbol, or one of `+`, `//`, `%`, `max`, `min` and `pow2` applied to two expressions."""
 
     op: str
     args: tuple[Size, ...]
@@ -182,6 +182,7 @@ def symbols_of(size: Size) -> frozenset[str]:
 
 
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": lambda a, b: a + b,
     "//": lambda a, b: a // b,
     "%": lambda a, b: a % b,
     "max": max,
@@ -193,7 +194,7 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 def compound(op: str, a: Size, b: Size, low: Size | None = None, high: Size | None = None) -> Expr:
     """An atom as it stands; `arithmetic` has the constructors that simplify."""
     divides = op in ("//", "%")
-    text = f"({_grouped(a)} {op} {_grouped(b)})" if divides else f"{op}({a}, {b})"
+    text = f"({_grouped(a)} {op} {_grouped(b)})" if divides or op == "+" else f"{op}({a}, {b})"
     if op == "pow2":
         text = f"(1 << (max({a}, {b}) - 1).bit_length())"
     likely = 0 if divides and not hint(b) else _OPERATORS[op](hint(a), hint(b))

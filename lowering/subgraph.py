@@ -8,12 +8,13 @@ from typing import Any
 from fusionbackend.lowering import aten, torch_internals
 from fusionbackend.lowering.autodiff import active_values
 from fusionbackend.lowering.dtypes import SHORT_NAMES
+from fusionbackend.lowering.eager_saving import EagerUse, use_of_inputs, use_of_outputs
 from fusionbackend.lowering.ir import Origin, Program, Value
 from fusionbackend.lowering.recording import Recording, Slot, TensorMeta
 from fusionbackend.lowering.sizes import Shape, product
 from fusionbackend.lowering.strides import densified, is_dense
 from fusionbackend.lowering.tracer import Alias, Storage, TracedTensor, Tracer, ViewStep
-from fusionbackend.lowering.trees import leaves
+from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 
@@ -42,6 +43,7 @@ class WriteBack:
     input: int
     result: int
     with_grad: bool
+    changes_version: bool
 
 
 @dataclass
@@ -54,15 +56,16 @@ class Lowered:
     write_backs: list[WriteBack]
     # A backward under `create_graph` holds values that were not saved. A rewrite must not make those matter.
     is_backward: bool = False
+    eager_use_of_inputs: EagerUse = EagerUse()
+    eager_use_of_outputs: EagerUse = EagerUse()
 
 
-class StepFailed(Exception):
-    """A node that lowers on its own does not lower among its neighbours."""
+class StepsFailed(Exception):
+    """Nodes that lower on their own do not lower among their neighbours."""
 
-    def __init__(self, step: Step, cause: Unsupported) -> None:
-        super().__init__(cause.detail)
-        self.step = step
-        self.cause = cause
+    def __init__(self, causes: Mapping[Any, Unsupported]) -> None:
+        super().__init__()
+        self.causes = causes
 
 
 def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
@@ -99,6 +102,7 @@ def lower_subgraph(
     metas = list(inputs.values()) + [
         TensorMeta(tracer.host_float(name).type, (), False) for name in host_floats
     ]
+    failures: dict[Hashable, Unsupported] = {}
     for step in steps:
         tracer.builder.origin = step.origin
         arguments = [traced[name] for name in step.arguments]
@@ -107,7 +111,11 @@ def lower_subgraph(
                 tracer.run(step.recording, arguments) if step.recording else arguments[0][step.index]
             )
         except Unsupported as cause:
-            raise StepFailed(step, cause) from None
+            # Going on finds the other failures in the same pass.
+            failures[step.name] = cause
+            traced[step.name] = _stand_in(step, tracer)
+    if failures:
+        raise StepsFailed(failures)
 
     results: list[tuple[Value, Shape]] = []
     positions: dict[Storage, int] = {}
@@ -130,12 +138,32 @@ def lower_subgraph(
                 positions[storage] = add_result(storage.value, storage.meta)
             described.append(Output(False, positions[storage], views))
     write_backs = [
-        WriteBack(position, add_result(storage.value, _gapless(storage.meta)), storage.written_with_grad)
+        WriteBack(
+            position,
+            add_result(storage.value, _gapless(storage.meta)),
+            storage.written_with_grad,
+            storage.changes_version,
+        )
         for storage, position in input_storages.items()
         if storage.writes
     ]
     program = tracer.builder.finish((value for value, _ in results), symbols)
-    return Lowered(program, metas, [strides for _, strides in results], described, write_backs)
+    return Lowered(
+        program,
+        metas,
+        [strides for _, strides in results],
+        described,
+        write_backs,
+        eager_use_of_inputs=use_of_inputs(list(input_storages), tracer.saved_by_eager),
+        eager_use_of_outputs=use_of_outputs([alias.storage for alias in aliases], tracer.saved_by_eager),
+    )
+
+
+def _stand_in(step: Step, tracer: Tracer) -> Any:
+    """The results of a step as a later subgraph would get them."""
+    assert step.recording
+    metas = step.recording.final_metas
+    return map_leaves(step.recording.result, lambda x: tracer.input(metas[x]) if isinstance(x, Slot) else x)
 
 
 def _covers_storage(alias: Alias) -> bool:

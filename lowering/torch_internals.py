@@ -10,9 +10,11 @@ import torch._dynamo
 import torch.nn.attention
 from torch._C._dynamo import guards as _guards
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
-from torch._guards import detect_fake_mode
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import TypeSource
+from torch._guards import TracingContext, detect_fake_mode
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -23,6 +25,13 @@ autocast_disabled = torch._C._DisableAutocast
 real_tensors = unset_fake_temporarily
 # Unlike `bool`, it adds no guard to a symbolic condition.
 is_provable = statically_known_true
+without_python_decompositions = no_python_dispatcher
+suggested_memory_format = suggest_memory_format
+# What Dynamo calls for `x.data`.
+data_attribute = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+COMPILE_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+# A backend raises these to make Dynamo trace again.
+RESTARTS = (torch._dynamo.exc.RestartAnalysis,)
 
 # Several times cheaper to call than `torch.empty_strided` and `as_strided`. The view's offset is
 # relative to its base's, and autograd does not know that it is a view.
@@ -42,7 +51,7 @@ MODE_SWITCHES: tuple[Any, ...] = (
     torch.nn.attention._sdpa_kernel,
 )
 NO_OPS: tuple[Any, ...] = (torch._C._log_api_usage_once,)
-ASSERTIONS: tuple[Any, ...] = (torch._check, torch.ops.aten._assert_scalar.default)
+ASSERTIONS: tuple[Any, ...] = (torch._check, torch._check_is_size, torch.ops.aten._assert_scalar.default)
 
 # Names of the calls that open and close a stretch in which ops mean something else.
 REGION_OPENERS = frozenset(
@@ -69,7 +78,7 @@ REGION_CLOSERS = frozenset(
 )
 # Calls without tensors that leave the meaning of later ops alone.
 HARMLESS_CALLS = frozenset(
-    ("lazy_load_decompositions", "_record_function_enter_new", "_record_function_exit", "_check", "print")
+    ("lazy_load_decompositions", "_record_function_enter_new", "_record_function_exit", "print")
 )
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
@@ -78,6 +87,10 @@ _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 def attention_choices() -> tuple[tuple[bool, ...], tuple[int, ...]]:
     enabled = tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS)
     return enabled, tuple(torch._C._get_sdp_priority_order())
+
+
+def allows_cudnn_attention(choices: tuple[tuple[bool, ...], tuple[int, ...]]) -> bool:
+    return choices[0][_ATTENTION_KERNELS.index("cudnn")]
 
 
 def set_attention_choices(choices: tuple[tuple[bool, ...], tuple[int, ...]]) -> None:
@@ -94,8 +107,7 @@ def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
 @contextlib.contextmanager
 def tracing(fake_mode: FakeTensorMode) -> Iterator[None]:
     """Run ops as Dynamo ran them, so that they add no guard that it does not have already."""
-    # The user's saved-tensor hooks are for real tensors, and their ops are no part of the graph.
-    with fake_mode, enable_python_dispatcher(), _disable_saved_tensors_hooks_during_tracing():
+    with fake_mode, enable_python_dispatcher():
         yield
 
 
@@ -106,6 +118,48 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor.is_meta)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
+
+
+def holds_its_elements(tensor: torch.Tensor) -> bool:
+    """Like `is_plain_tensor`, but also true of a subclass that leaves ops to torch's own kernels."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    with torch._C.DisableTorchFunctionSubclass():
+        return is_plain_tensor(tensor.as_subclass(torch.Tensor))
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of the collective that a tensor stands for, or else the tensor itself."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
+        return tensor.trigger_wait()
+    return tensor
+
+
+def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tests in one C++ call that its arguments have these tensors' types, layouts and `requires_grad`.
+
+    It holds none of them. It also fails if autocast has been switched since.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def guard_tensors_at_every_call() -> None:
+    """Make Dynamo check all the tensors of the frame that it is compiling, and trace again if one changes.
+
+    It passes over a tensor in an unchanged dictionary, such as a module's parameter, unless some guard
+    reads an attribute of that tensor. Its type is the cheapest one to read.
+    """
+    if context := TracingContext.try_get():
+        guards = context.guards_context.dynamo_guards
+        for guard in [guard for guard in guards if guard.create_fn_name() == "TENSOR_MATCH"]:
+            reader = TypeSource(guard.originating_source).make_guard(GuardBuilder.TYPE_MATCH)
+            guards.add(reader, collect_debug_stack=False)
+
+
+def inductor(mode: str | None) -> Callable[..., Any]:
+    """The backend that `torch.compile` uses by default."""
+    return torch._TorchCompileInductorWrapper(mode, None, None)
 
 
 def transforms_active() -> bool:
@@ -120,6 +174,11 @@ def known_data(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def memory_identity(tensor: torch.Tensor) -> int:
+    """Its storage's, or its own if it has no plain storage."""
+    return storage_identity(tensor) if is_plain_tensor(tensor) else id(tensor)
 
 
 def expression_of(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
@@ -195,6 +254,22 @@ def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_checkpoint(target: Any) -> bool:
     return target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def is_nested_region(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) and target.name() == "invoke_subgraph"
+
+
+def is_flex_attention(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) and target.name() == "flex_attention"
+
+
+def ends_data_assignment(target: Any) -> bool:
+    return getattr(target, "__name__", "") == "_lower_version_count_by_1"
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 
 
 def checkpoint_context(body: torch.fx.GraphModule) -> Any:

@@ -14,7 +14,7 @@ import torch
 
 from fusionbackend.lowering import aten
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Builder, Node, TensorType, Value, same_shape
+from fusionbackend.lowering.ir import Builder, Node, TensorType, Value, ancestry, same_shape
 from fusionbackend.lowering.recording import AtenCall, Recording, Slot, TensorMeta
 from fusionbackend.lowering.scalars import HOST_FLOAT
 from fusionbackend.lowering.sizes import hint
@@ -31,6 +31,8 @@ class Storage:
     writes: int = 0
     # Whether autograd would have seen one of the writes.
     written_with_grad: bool = False
+    # Whether one of them would have advanced the tensor's version counter.
+    changes_version: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class ViewStep:
     call: AtenCall
     op: Any
     result: int
+    hides_writes: bool = False
 
     @property
     def detaches(self) -> bool:
@@ -74,7 +77,10 @@ class TracedTensor:
 @dataclass
 class Tracer:
     builder: Builder = field(default_factory=Builder)
+    # What eager would keep for backward, each with its value at that time.
+    saved_by_eager: list[tuple[Storage, Value]] = field(default_factory=list)
     _host_floats: dict[str, Value] = field(default_factory=dict)
+    _view_programs: dict[tuple[AtenCall, TensorType], tuple[Value, list[Value]]] = field(default_factory=dict)
     _random_streams: int = 0
 
     def input(self, meta: TensorMeta) -> TracedTensor:
@@ -96,10 +102,23 @@ class Tracer:
         """Apply a recording to its tensor arguments, and return what the node returns."""
         slots = {Slot(index): tensor for index, tensor in enumerate(arguments)}
         for call in recording.calls:
-            self._apply(call, slots)
+            self._apply(call, slots, recording.hides_writes)
+        self._note_saved(recording, slots, arguments)
         for slot in recording.written:
             _refuse_gradient_into_detached(slots[slot].alias, recording.final_metas[slot])
         return map_leaves(recording.result, lambda leaf: slots[leaf] if isinstance(leaf, Slot) else leaf)
+
+    def _note_saved(
+        self, recording: Recording, slots: dict[Slot, TracedTensor], arguments: Sequence[TracedTensor]
+    ) -> None:
+        origin = self.builder.origin
+        if origin.checkpoint:  # Eager runs it again, on the same tensors.
+            tensors = arguments
+        else:
+            # A user calls `clone` to be free to write to the original.
+            clones = leaves(recording.result, Slot) if origin.op == "clone" else []
+            tensors = [slots[slot] for slot in (*recording.saved, *clones) if slot in slots]
+        self.saved_by_eager += [(x.alias.storage, x.alias.storage.value) for x in tensors]
 
     def read(self, alias: Alias) -> Value:
         writes = alias.storage.writes
@@ -110,14 +129,14 @@ class Tracer:
         value = alias.cached[0] if alias.parent and alias.cached else alias.storage.value
         for view in reversed(stale):
             assert view.step
-            value = self._viewed(view.step, value)[view.step.result]
+            value = self._viewed(view.step, value)
             view.cached = (value, writes)
         return value
 
-    def _apply(self, call: AtenCall, slots: dict[Slot, TracedTensor]) -> None:
+    def _apply(self, call: AtenCall, slots: dict[Slot, TracedTensor], hides_writes: bool) -> None:
         op, in_place = aten.resolve(call.op)
         if op in aten.VIEWS and isinstance(call.args[0], Slot):
-            self._apply_view(call, op, in_place, slots)
+            self._apply_view(call, op, in_place, slots, hides_writes)
             return
 
         def operand(leaf: Any) -> Any:
@@ -130,7 +149,7 @@ class Tracer:
 
         results, side_writes = self._lower(call, op, *map_leaves((call.args, call.kwargs), operand))
         for position, value in side_writes.items():
-            self._write(slots[call.args[position]].alias, value, with_grad=False)
+            self._write(slots[call.args[position]].alias, value, with_grad=False, changes_version=False)
         if in_place:
             targets = leaves(call.args[0], Slot)
             for target, new in zip(targets, results, strict=True):
@@ -144,25 +163,44 @@ class Tracer:
             if slot and meta and result:
                 slots[slot] = TracedTensor(Alias(Storage(result, meta), meta))
 
-    def _apply_view(self, call: AtenCall, op: Any, in_place: bool, slots: dict[Slot, TracedTensor]) -> None:
+    def _apply_view(
+        self, call: AtenCall, op: Any, in_place: bool, slots: dict[Slot, TracedTensor], hides_writes: bool
+    ) -> None:
         base = slots[call.args[0]]
         if in_place and base.is_input:
             raise Unsupported("changes the shape of a tensor from another subgraph", Reason.ALIASING)
         parent = base.alias
-        values = self._viewed(ViewStep(call, op, 0), self.read(parent))
-        for index, (slot, meta, value) in enumerate(zip(call.results, call.metas, values, strict=True)):
+        for index, (slot, meta) in enumerate(zip(call.results, call.metas, strict=True)):
             assert slot and meta
-            cached = (value, parent.storage.writes)
-            alias = Alias(parent.storage, meta, parent, ViewStep(call, op, index), cached)
+            alias = Alias(parent.storage, meta, parent, ViewStep(call, op, index, hides_writes))
+            self.read(alias)
             if in_place:
                 base.alias = alias
             else:
                 slots[slot] = TracedTensor(alias)
 
-    def _viewed(self, step: ViewStep, base: Value) -> list[Value]:
-        source = P.stop_gradient(base) if step.detaches else base
-        results, _ = self._lower(step.call, step.op, (source, *step.call.args[1:]), step.call.kwargs)
-        return [result for result in results if result]
+    def _view_program(self, step: ViewStep, type: TensorType) -> tuple[Value, Value]:
+        """The operand and the result in a program of the step's own primitives.
+
+        All results of an `unbind` are lowered at once, and each is then replayed by itself.
+        """
+        call = step.call
+        if (call, type) not in self._view_programs:
+            scratch = Tracer()
+            start = scratch.builder.input(type)
+            source = P.stop_gradient(start) if step.detaches else start
+            results, _ = scratch._lower(call, step.op, (source, *call.args[1:]), call.kwargs)
+            self._view_programs[call, type] = start, [result for result in results if result]
+        start, views = self._view_programs[call, type]
+        return start, views[step.result]
+
+    def _viewed(self, step: ViewStep, base: Value) -> Value:
+        start, view = self._view_program(step, base.type)
+        values = {start: base}
+        for node in ancestry([view.node] if view.node else [], ()):
+            operands = [values[operand] for operand in node.inputs]
+            values.update(zip(node.outputs, self.builder.apply(node.prim, operands, node.params)))
+        return values[view]
 
     def _lower(
         self, call: AtenCall, op: Any, args: Any, kwargs: Any
@@ -174,26 +212,25 @@ class Tracer:
         fitted = [_fit(value, type) if value and type else None for value, type in zip(results, types)]
         return fitted, context.side_writes
 
-    def _write(self, alias: Alias, value: Value, with_grad: bool) -> None:
+    def _write(self, alias: Alias, value: Value, with_grad: bool, changes_version: bool = True) -> None:
         storage = alias.storage
         if may_overlap(tuple(map(hint, storage.value.shape)), tuple(map(hint, storage.meta.strides))):
             raise Unsupported("writes to a tensor whose elements may share memory", Reason.ALIASING)
         value = P.convert(value, alias.meta.type.dtype)
         for parent, step in reversed(alias.lineage()):
             with_grad = with_grad and not step.detaches
+            changes_version = changes_version and not step.hides_writes
             value = self._write_through(step, self.read(parent), value)
         if value.dtype.is_floating_point and not with_grad:
             value = P.revalue(P.stop_gradient(value), storage.value)
         storage.value = value
         storage.writes += 1
         storage.written_with_grad |= with_grad
+        storage.changes_version |= changes_version
 
     def _write_through(self, step: ViewStep, base: Value, update: Value) -> Value:
         """`base` after the view that `step` takes of it has become `update`."""
-        # A scratch program shows the step's own primitives, with nothing folded into earlier ones.
-        scratch = Tracer()
-        start = scratch.builder.input(base.type)
-        value = scratch._viewed(step, start)[step.result]
+        _, value = self._view_program(step, base.type)
         chain: list[Node] = []
         while value.node:
             if not (isinstance(value.node.prim, P.View) or value.node.prim is P.stop_gradient):

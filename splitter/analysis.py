@@ -20,8 +20,10 @@ from fusionbackend.lowering.subgraph import Step, check_lowers
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.checkpoints import checkpoint
+from fusionbackend.splitter.data_assignments import assign_data
 from fusionbackend.splitter.forcing import is_forced_out
 from fusionbackend.splitter.origins import op_name, origin_of
+from fusionbackend.splitter.plain_values import builds_record, is_constant, is_query
 from fusionbackend.splitter.symbols import SymbolSources
 
 
@@ -49,14 +51,20 @@ class Memory:
     """What a tensor shares with its views."""
 
     is_input: bool = False
+    is_parameter: bool = False
+    is_output: bool = False
     # Set once a write has given every view of it a gradient history.
     gained_grad: bool = False
+    # The nodes whose backward reads it in eager.
+    saved_by: list[fx.Node] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class _Tensor:
     meta: TensorMeta | Unsupported
     memory: Memory
+    # Whether it is `x.data`, or a view of that.
+    hides_writes: bool = False
 
 
 @dataclass(eq=False)
@@ -90,7 +98,7 @@ def _is_in_place(node: fx.Node) -> bool:
 
 
 class Analysis:
-    """Nodes that only compute numbers or switch modes get no facts: they belong to no subgraph."""
+    """Nodes that only compute Python values or switch modes get no facts: they belong to no subgraph."""
 
     def __init__(self, module: fx.GraphModule, graph: fx.Graph, fake_mode: Any, forced_out: Set[str]) -> None:
         self._forced_out = forced_out
@@ -117,13 +125,14 @@ class Analysis:
     def _visit(self, node: fx.Node) -> None:
         if node.op in ("placeholder", "get_attr"):
             self._visit_input(node)
-        elif node.op == "output" or self._is_redundant(node):
+        elif node.op == "output":
+            for tensor in self._tensors_in(node):
+                tensor.memory.is_output = True
+        elif self._is_redundant(node):
             pass
         elif node.target in torch_internals.MODE_SWITCHES:
             self._switch_mode(node)
-        elif (
-            self._is_known_scalar(example_of(node)) or _is_fixed_attribute(node)
-        ) and not self._open_regions:
+        elif not self._open_regions and self._has_plain_value(node):
             self._values[node] = example_of(node)
             self.scalars.add(node)
         elif node.target is operator.getitem and self._is_item_of_tuple(node):
@@ -140,6 +149,20 @@ class Analysis:
         self._values[node] = self._from_example(example)
         for tensor in leaves(self._values[node], _Tensor):
             tensor.memory.is_input = True
+            tensor.memory.is_parameter |= isinstance(example, torch.nn.Parameter)
+
+    def _tensors_in(self, node: fx.Node) -> list[_Tensor]:
+        return [x for argument in node.all_input_nodes for x in leaves(self._values.get(argument), _Tensor)]
+
+    def _has_plain_value(self, node: fx.Node) -> bool:
+        """Whether a node's example is a Python value that follows from the graph's inputs."""
+        arguments = node.all_input_nodes
+        if builds_record(node) and all(x in self.scalars and is_constant(example_of(x)) for x in arguments):
+            assert callable(node.target)
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), example_of)
+            node.meta["example_value"] = node.target(*args, **kwargs)
+            return True
+        return self._is_known_scalar(example_of(node)) or is_query(node)
 
     def _is_known_scalar(self, example: Any) -> bool:
         items = example if isinstance(example, tuple) else (example,)
@@ -181,7 +204,7 @@ class Analysis:
         used = leaves((node.args, node.kwargs), fx.Node)
         arguments = [argument for argument in used if isinstance(self._values.get(argument), _Tensor)]
         facts = self.facts[node] = NodeFacts(Step(node, arguments, origin_of(node)), self.exit_mode)
-        facts.reads = {t.memory for argument in used for t in leaves(self._values.get(argument), _Tensor)}
+        facts.reads = {tensor.memory for tensor in self._tensors_in(node)}
         try:
             self._refuse_early(node, used)
             facts.argument_metas = {argument: self._meta(self._values[argument]) for argument in arguments}
@@ -214,14 +237,19 @@ class Analysis:
             raise Unsupported("calls a nested graph", Reason.HIGHER_ORDER_OP)
         if isinstance(node.target, torch_internals.HigherOrderOperator):
             raise Unsupported("is a higher-order op", Reason.HIGHER_ORDER_OP)
-        tensors = [t for argument in used for t in leaves(self._values.get(argument), _Tensor)]
+        if node.target is assign_data:
+            raise Unsupported("gives a tensor other memory", Reason.GLOBAL_STATE)
+        if builds_record(node):
+            raise Unsupported("puts tensors or sizes in a record")
+        tensors = self._tensors_in(node)
         for tensor in tensors:
             self._meta(tensor)
         example = example_of(node)
         if not (leaves(example, torch.Tensor) or (tensors and _is_in_place(node))):
             if any(isinstance(leaf, (int, float, *SYMBOLIC)) for leaf in leaves(example, object)):
                 raise Unsupported("returns a number that depends on data", Reason.DATA_DEPENDENT)
-            if not tensors and name not in torch_internals.HARMLESS_CALLS and not _is_assertion(node):
+            is_silent = not tensors and example is None
+            if is_silent and name not in torch_internals.HARMLESS_CALLS and not _is_assertion(node):
                 self._open_regions.append(name)
             raise Unsupported("has effects and returns no tensor", Reason.GLOBAL_STATE)
         for argument in used:
@@ -285,12 +313,18 @@ class Analysis:
         for slot, meta in recording.final_metas.items():
             if slot.index >= len(arguments):
                 home = tensors.get(recording.homes[slot])
-                tensors[slot] = _Tensor(meta, home.memory if home else Memory())
+                hides_writes = home is not None and (home.hides_writes or recording.hides_writes)
+                tensors[slot] = _Tensor(meta, home.memory if home else Memory(), hides_writes)
             elif slot in recording.written:
                 before = facts.argument_metas[arguments[slot.index]]
                 tensors[slot].meta = meta
                 tensors[slot].memory.gained_grad |= meta.requires_grad and not before.requires_grad
                 facts.writes.add(tensors[slot].memory)
+                if tensors[slot].hides_writes:
+                    self._leave_savers_to_eager(tensors[slot].memory)
+        for slot in recording.saved:
+            if slot in tensors:
+                tensors[slot].memory.saved_by.append(node)
         self._values[node] = map_leaves(recording.result, lambda x: tensors[x] if isinstance(x, Slot) else x)
         # One tensor under two names would cross a border as two inputs.
         if isinstance(recording.result, Slot) and recording.result.index < len(arguments):
@@ -298,43 +332,51 @@ class Analysis:
             if not recording.calls:
                 del self.facts[node]
 
+    def _leave_savers_to_eager(self, memory: Memory) -> None:
+        """Whether eager's backward sees a change through `.data` depends on how an op saved the tensor."""
+        cause = Unsupported("saves a tensor for backward that is then changed through .data", Reason.ALIASING)
+        for facts in (self.facts[node] for node in memory.saved_by if node in self.facts):
+            facts.fallback = facts.fallback or Fallback.of(cause, facts.step.origin)
+        memory.saved_by.clear()
+
     def _visit_opaque(self, node: fx.Node, facts: NodeFacts, cause: Unsupported) -> None:
         """A node that has no recording: Dynamo's example is all that is known of it."""
         facts.fallback = Fallback.of(cause, facts.step.origin)
         facts.has_effect = True
         facts.may_write = node.target is not checkpoint
         facts.is_barrier = cause.reason is Reason.GLOBAL_STATE
+        if node.target is assign_data:
+            self._rebind(node)
         for argument in node.all_input_nodes:
             example, tensor = example_of(argument), self._values.get(argument)
             if isinstance(tensor, _Tensor) and isinstance(example, torch.Tensor):
-                self._example_memory[_memory_key(example)] = tensor.memory
+                self._example_memory[torch_internals.memory_identity(example)] = tensor.memory
                 if _is_in_place(node):
                     facts.writes.add(tensor.memory)
                     tensor.meta = self._from_example(example).meta
                     tensor.memory.gained_grad |= example.requires_grad and facts.mode.grad_enabled
-        self._values[node] = self._from_example(example_of(node))
+        is_record = builds_record(node)
+        self._values[node] = self._tensors_in(node) if is_record else self._from_example(example_of(node))
+
+    def _rebind(self, node: fx.Node) -> None:
+        """From here on the tensor shares memory with the one that it is set to, as two inputs may."""
+        target = node.all_input_nodes[0]
+        self._leave_savers_to_eager(self.memory_of(target))
+        self._values[target].meta = self._from_example(example_of(node)).meta
+        for tensor in self._tensors_in(node):
+            tensor.memory.is_input = True
 
     def _from_example(self, example: Any) -> Any:
         def describe(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            memory = self._example_memory.setdefault(_memory_key(leaf), Memory())
+            memory = self._example_memory.setdefault(torch_internals.memory_identity(leaf), Memory())
             try:
                 return _Tensor(meta_of(leaf, self._table), memory)
             except Unsupported as cause:
                 return _Tensor(cause, memory)
 
         return map_leaves(example, describe)
-
-
-def _memory_key(example: torch.Tensor) -> int:
-    plain = torch_internals.is_plain_tensor(example)
-    return torch_internals.storage_identity(example) if plain else id(example)
-
-
-def _is_fixed_attribute(node: fx.Node) -> bool:
-    """Such as `x.is_cuda`, which Dynamo's guards hold constant."""
-    return node.target is getattr and isinstance(example_of(node), bool | int)
 
 
 def _takes_an_item(node: fx.Node) -> bool:

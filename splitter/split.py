@@ -10,13 +10,18 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.modes import Mode, mode_restored
+from fusionbackend.lowering.eager_saving import EagerUse
+from fusionbackend.lowering.modes import KernelSettings, Mode, mode_restored
 from fusionbackend.lowering.recording import TensorMeta
-from fusionbackend.lowering.subgraph import Lowered, StepFailed, lower_subgraph
+from fusionbackend.lowering.subgraph import Lowered, StepsFailed, lower_subgraph
+from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.analysis import Analysis, Fallback, Memory, example_of
 from fusionbackend.splitter.checkpoints import with_checkpoints_opened
+from fusionbackend.splitter.data_assignments import restore_assignments
 from fusionbackend.splitter.partition import partition
+from fusionbackend.splitter.regions import with_regions_inlined
 from fusionbackend.splitter.symbols import scalar_node, symbols_in
+from fusionbackend.splitter.weight import heaviest
 
 Runner = Callable[..., Sequence[Any]]
 
@@ -30,9 +35,10 @@ class Subgraph:
     floats: list[str]
     outputs: list[fx.Node]
     fallbacks: list[Fallback]
+    settings: KernelSettings
     # None for a fallback subgraph.
     lowered: Lowered | None = None
-    # Positions of the inputs and outputs that a later subgraph overwrites.
+    # Positions of the inputs and outputs that a later subgraph, or the user, may overwrite before backward.
     volatile_inputs: list[int] = field(default_factory=list)
     volatile_outputs: list[int] = field(default_factory=list)
 
@@ -45,12 +51,11 @@ class Split:
         self.symbols = tuple(analysis.sources.integers)
         while True:
             self.subgraphs = [self._bordered(nodes) for nodes in partition(analysis.facts)]
-            try:
-                self._lower()
+            failures = self._lower()
+            if not failures:
                 break
-            except StepFailed as failure:
-                refused = next(fact for fact in analysis.facts.values() if fact.step is failure.step)
-                refused.fallback = Fallback.of(failure.cause, failure.step.origin)
+            for node, cause in failures.items():
+                analysis.facts[node].fallback = Fallback.of(cause, analysis.facts[node].step.origin)
 
     def _bordered(self, nodes: list[fx.Node]) -> Subgraph:
         analysis, inside = self._analysis, set(nodes)
@@ -68,10 +73,13 @@ class Split:
             floats=[name for name in analysis.sources.floats if name in names],
             outputs=list(filter(is_needed_outside, nodes)),
             fallbacks=[fallback for node in nodes if (fallback := analysis.facts[node].fallback)],
+            settings=KernelSettings.under(analysis.facts[node].mode for node in nodes),
         )
 
-    def _lower(self) -> None:
+    def _lower(self) -> dict[fx.Node, Unsupported]:
+        """Lower each supported subgraph, and return the nodes that keep one from it."""
         analysis = self._analysis
+        failures: dict[fx.Node, Unsupported] = {}
         written_later: set[Memory] = set()
         for subgraph in reversed(self.subgraphs):
             facts = [analysis.facts[node] for node in subgraph.nodes]
@@ -81,14 +89,37 @@ class Split:
                     first_seen.update(fact.argument_metas)
                 inputs = {node: first_seen[node] for node in subgraph.inputs}
                 steps = [fact.step for fact in facts]
-                subgraph.lowered = lower_subgraph(
-                    inputs, subgraph.floats, self.symbols, steps, subgraph.outputs
+                try:
+                    lowered = lower_subgraph(inputs, subgraph.floats, self.symbols, steps, subgraph.outputs)
+                except StepsFailed as failed:
+                    failures.update(failed.causes)
+                    continue
+                subgraph.lowered = lowered
+                subgraph.volatile_inputs = self._volatile(
+                    subgraph.inputs, lowered.eager_use_of_inputs, written_later
                 )
-                subgraph.volatile_inputs, subgraph.volatile_outputs = (
-                    [i for i, node in enumerate(nodes) if analysis.memory_of(node) in written_later]
-                    for nodes in (subgraph.inputs, subgraph.outputs)
+                subgraph.volatile_outputs = self._volatile(
+                    subgraph.outputs, lowered.eager_use_of_outputs, written_later
                 )
             written_later.update(memory for fact in facts for memory in fact.writes)
+        return failures
+
+    def _volatile(self, nodes: Sequence[fx.Node], use: EagerUse, written_later: Set[Memory]) -> list[int]:
+        """Backward may read an activation where eager reads a result computed from it.
+
+        That is how a loss keeps no second copy of its logits. Autograd raises if the user writes to one.
+        """
+
+        def is_volatile(position: int, node: fx.Node) -> bool:
+            memory, example = self._analysis.memory_of(node), example_of(node)
+            if memory in written_later:
+                return True
+            if position in use.saved or not (memory.is_input or memory.is_output):
+                return False
+            is_activation = getattr(example, "requires_grad", False) and not memory.is_parameter
+            return position in use.copied or not is_activation
+
+        return [position for position, node in enumerate(nodes) if is_volatile(position, node)]
 
     def broken_checkpoints(self) -> dict[int, Fallback | None]:
         """The opened checkpoints that do not lie in one supported subgraph, with a fallback from inside."""
@@ -100,6 +131,17 @@ class Split:
                 if number and (subgraph.fallbacks or homes.setdefault(number, subgraph) is not subgraph):
                     broken[number] = broken.get(number) or fact.fallback
         return broken
+
+    def heavy_fallback(self, among: Callable[[fx.Node], bool] = lambda _: True) -> Fallback | None:
+        """The costliest fallback, if much of the graph's work falls back without the user having asked."""
+        facts = self._analysis.facts
+        causes = {
+            node: fact.fallback
+            for node, fact in facts.items()
+            if fact.fallback and fact.fallback.reason is not Reason.FORCED and among(node)
+        }
+        node = heaviest(self._module, facts, causes)
+        return None if node is None else causes[node]
 
     def modes_of(self, subgraph: Subgraph) -> dict[fx.Node, Mode]:
         return {node: self._analysis.facts[node].mode for node in subgraph.nodes}
@@ -176,10 +218,12 @@ def split_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str] = frozenset()
 ) -> Split:
     """`forced_out` names ops that are to fall back even if they lower."""
+    module = with_regions_inlined(module)
     fake_mode = torch_internals.fake_mode_of([example_of(node) for node in module.graph.nodes])
     closed: dict[int, Fallback | None] = {}
     while True:
         graph = with_checkpoints_opened(module, closed)
+        restore_assignments(graph)
         _attach_examples(graph, example_inputs)
         analysis = Analysis(module, graph, fake_mode, forced_out)
         for node, fact in analysis.facts.items():

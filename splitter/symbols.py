@@ -10,6 +10,7 @@ from torch import fx
 from fusionbackend.lowering.scalars import SYMBOLIC
 from fusionbackend.lowering.torch_internals import expression_of, python_source
 from fusionbackend.lowering.trees import leaves, map_leaves
+from fusionbackend.splitter.plain_values import is_constant
 
 
 def _plain_symbol(value: Any) -> str | None:
@@ -64,6 +65,12 @@ class SymbolSources:
 
 def scalar_node(graph: fx.Graph, example: Any, symbols: Mapping[str, fx.Node]) -> Any:
     """Add to `graph` what computes a number, or a tuple of them, from the nodes for its symbols."""
+    if not isinstance(example, int | float) and is_constant(example):  # FX could not print every record.
+
+        def constant() -> Any:
+            return example
+
+        return graph.call_function(constant)
 
     def compute(leaf: Any) -> Any:
         if not isinstance(leaf, SYMBOLIC):

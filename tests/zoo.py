@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 67}
 ENCODER = SMALL | {"intermediate_size": 48}
@@ -73,6 +74,24 @@ def build(family, device, **changes):
     if family == "resnet":
         model.to(memory_format=torch.channels_last)
     return model.to(device).train()
+
+
+class Checkpointed(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=False)
+
+
+def checkpoint_layers(model):
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    else:
+        stages = model.base_model.encoder.stages
+        for position, stage in enumerate(stages):
+            stages[position] = Checkpointed(stage)
 
 
 def batch(family, device, rows, length, padded):

@@ -1,4 +1,4 @@
-"""Captures and launches CUDA graphs through the runtime that torch has loaded.
+"""Captures and launches CUDA graphs through the driver.
 
 `torch.cuda.CUDAGraph` also takes over the random generator. That breaks other threads' draws during a
 capture, and every later draw if a capture fails. These graphs never draw.
@@ -6,75 +6,69 @@ capture, and every later draw if a capture fails. These graphs never draw.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from fusionbackend.cudagraphs import pools
 from fusionbackend.cudagraphs.memsets import replace_memsets
-from fusionbackend.cudagraphs.pools import Pool
-from fusionbackend.executors.cuda_driver import error_for
+from fusionbackend.executors import cuda_driver
+from fusionbackend.executors.cuda_driver import checked
 
-_NON_BLOCKING = 1
-# Lets cuBLAS and the allocator call the driver meanwhile, on this thread and on others.
-_RELAXED = 2
 _lock = threading.Lock()
 
 
 @functools.cache
-def runtime() -> ctypes.CDLL:
-    library = ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}")
-    library.cudaGraphLaunch.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
-    library.cudaGetErrorString.restype = ctypes.c_char_p
-    return library
+def _place_of_capture(device: int, stream: int) -> tuple[torch.cuda.Stream, pools.Pool]:
+    """A private stream for the graphs that will run on `stream`, and memory for its cuBLAS workspaces."""
+    driver = cuda_driver.api()
+    (handle,) = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    return torch.cuda.ExternalStream(int(handle), device), pools.Pool(device, lend=False)
 
 
-def _check(status: int) -> None:
-    if status:
-        runtime().cudaGetLastError()  # Torch would otherwise blame its next call.
-        raise error_for(status, runtime().cudaGetErrorString(status))
-
-
-@functools.cache
-def _place_of_capture(device: int, stream: int) -> tuple[torch.cuda.Stream, Pool]:
-    """A private stream, and memory for libraries' workspaces, for the graphs that will run on `stream`.
-
-    Those graphs run one after another and leave nothing in that memory, so they can all share it.
-    """
-    handle = ctypes.c_void_p()
-    _check(runtime().cudaStreamCreateWithFlags(ctypes.byref(handle), _NON_BLOCKING))
-    return torch.cuda.ExternalStream(handle.value, device), Pool(device, lend=False)
+def _make_cublas_workspaces(side: torch.cuda.Stream) -> None:
+    """Torch keeps those for good, and one that it made during a capture would pin that scratch memory."""
+    with torch.cuda.stream(side):
+        x = torch.empty(8, 8, device=side.device)
+        torch.addmm(x[0], x @ x, x)
 
 
 class Graph:
     def __init__(self, launches: Callable[[], object], device: int, stream: int) -> None:
         """Record the kernels that `launches` starts. None of them runs."""
-        library, graph, ready = runtime(), ctypes.c_void_p(), ctypes.c_void_p()
+        driver = cuda_driver.api()
+        captured: list[Any] = []
 
         def record(side: torch.cuda.Stream) -> None:
-            handle = ctypes.c_void_p(side.cuda_stream)
+            # Lets cuBLAS and the allocator call the driver meanwhile, on this thread and on others.
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             with torch.cuda.stream(side):
-                _check(library.cudaStreamBeginCapture(handle, _RELAXED))
+                checked(driver.cuStreamBeginCapture(side.cuda_stream, relaxed))
                 try:
                     launches()
                 finally:
-                    _check(library.cudaStreamEndCapture(handle, ctypes.byref(graph)))
+                    captured.extend(checked(driver.cuStreamEndCapture(side.cuda_stream)))
 
         try:
-            with _lock:
-                side, scratch = _place_of_capture(device, stream)
-                scratch.call(record, side)
-            replace_memsets(graph, device)
-            _check(library.cudaGraphInstantiateWithFlags(ctypes.byref(ready), graph, ctypes.c_uint64(0)))
+            with _lock, cuda_driver.context_of(device):
+                side, lasting = _place_of_capture(device, stream)
+                lasting.call(_make_cublas_workspaces, side)
+                # The graphs of one stream run in turn and leave nothing in this memory, so they share it.
+                self._scratch = pools.shared(device, f"scratch of stream {stream}", lend=False)
+                self._scratch.call(record, side)
+                replace_memsets(captured[0], device)
+                (ready,) = checked(driver.cuGraphInstantiate(captured[0], 0))
         finally:
-            if graph:
-                library.cudaGraphDestroy(graph)
-        self._launch = functools.partial(library.cudaGraphLaunch, ready, stream)
-        weakref.finalize(self, library.cudaGraphExecDestroy, ready).atexit = False
+            for graph in captured:
+                driver.cuGraphDestroy(graph)
+        self._device = device
+        self._launch = functools.partial(driver.cuGraphLaunch, ready, driver.CUstream(stream))
+        weakref.finalize(self, driver.cuGraphExecDestroy, ready).atexit = False
 
     def launch(self) -> None:
-        if status := self._launch():
-            _check(status)
+        if (outcome := self._launch())[0]:
+            cuda_driver.retry_in_context(outcome, self._device, self._launch)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
 
 from fusionbackend.executors import cuda_driver
+from fusionbackend.executors.cuda_driver import checked
 
-_MEMSET_NODE = 2
 _LARGEST_BYTES = 1 << 16
 _THREADS = 256
 _CLEAR = b"""
@@ -40,59 +40,41 @@ _CLEAR = b"""
 """
 
 
-class _Memset(ctypes.Structure):
-    _fields_ = (
-        ("start", c_uint64),
-        ("pitch", c_size_t),
-        ("value", c_uint),
-        ("element_bytes", c_uint),
-        ("width", c_size_t),
-        ("height", c_size_t),
-    )
-
-
-class _Launch(ctypes.Structure):
-    _fields_ = (
-        ("function", c_void_p),
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("arguments", ctypes.POINTER(c_void_p)),
-        ("extra", c_void_p),
-    )
-
-
 @functools.cache
-def _kernel(device: int) -> c_void_p:
-    return cuda_driver.load_function(_CLEAR, "clear_bytes", device)
+def _kernel(device: int) -> Any:
+    return cuda_driver.load_function(_CLEAR + b"\0", "clear_bytes", device)
 
 
-def _nodes(query: Callable[..., int], owner: c_void_p) -> list[c_void_p]:
-    count = c_size_t()
-    cuda_driver.check(query(owner, None, byref(count)))
-    nodes = (c_void_p * count.value)()
-    if count.value:
-        cuda_driver.check(query(owner, nodes, byref(count)))
-    return list(map(c_void_p, nodes))
+def _nodes(query: Callable[..., Any], owner: Any) -> list[Any]:
+    count = checked(query(owner))[-1]
+    return list(checked(query(owner, count))[0]) if count else []
 
 
-def replace_memsets(graph: c_void_p, device: int) -> None:
-    driver, check = cuda_driver.library(), cuda_driver.check
+def _clearing(start: int, count: int, device: int) -> Any:
+    launch = cuda_driver.api().CUDA_KERNEL_NODE_PARAMS()
+    launch.func = _kernel(device)
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = -(-count // _THREADS), 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = _THREADS, 1, 1
+    launch.kernelParams = ((start, count), (ctypes.c_ulonglong, ctypes.c_ulonglong))
+    return launch
+
+
+def replace_memsets(graph: Any, device: int) -> None:
+    driver = cuda_driver.api()
+    # CUDA 13 gave the plain name to the form that takes data for each edge.
+    add_edges = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)
     for node in _nodes(driver.cuGraphGetNodes, graph):
-        kind, memset = ctypes.c_int(), _Memset()
-        check(driver.cuGraphNodeGetType(node, byref(kind)))
-        if kind.value != _MEMSET_NODE:
+        if checked(driver.cuGraphNodeGetType(node))[0] != driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET:
             continue
-        check(driver.cuGraphMemsetNodeGetParams(node, byref(memset)))
-        count = memset.width * memset.element_bytes
+        (memset,) = checked(driver.cuGraphMemsetNodeGetParams(node))
+        count = memset.width * memset.elementSize
         if memset.value or memset.height > 1 or not 0 < count <= _LARGEST_BYTES:
             continue
-        values = [c_uint64(memset.start), c_uint64(count)]
-        arguments = (c_void_p * 2)(*map(ctypes.addressof, values))
-        launch = _Launch(_kernel(device), (-(-count // _THREADS), 1, 1), (_THREADS, 1, 1), 0, arguments, None)
-        earlier, kernel = _nodes(driver.cuGraphNodeGetDependencies, node), c_void_p()
-        after = (c_void_p * len(earlier))(*earlier)
-        check(driver.cuGraphAddKernelNode(byref(kernel), graph, after, c_size_t(len(earlier)), byref(launch)))
+        earlier, launch = (
+            _nodes(driver.cuGraphNodeGetDependencies, node),
+            _clearing(int(memset.dst), count, device),
+        )
+        (kernel,) = checked(driver.cuGraphAddKernelNode(graph, earlier, len(earlier), launch))
         for later in _nodes(driver.cuGraphNodeGetDependentNodes, node):
-            check(driver.cuGraphAddDependencies(graph, byref(kernel), byref(later), c_size_t(1)))
-        check(driver.cuGraphDestroyNode(node))
+            checked(add_edges(graph, [kernel], [later], None, 1))
+        checked(driver.cuGraphDestroyNode(node))

@@ -59,8 +59,8 @@ class Pool:
 _shared: weakref.WeakValueDictionary[tuple[int, str], Pool] = weakref.WeakValueDictionary()
 
 
-def shared(device: int, purpose: str) -> Pool:
+def shared(device: int, purpose: str, lend: bool = True) -> Pool:
     """One pool for all passes, which lasts as long as any of them holds it."""
     if (pool := _shared.get((device, purpose))) is None:
-        pool = _shared[device, purpose] = Pool(device)
+        pool = _shared[device, purpose] = Pool(device, lend)
     return pool

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusionbackend.cudagraphs import capture, pools
+from fusionbackend.cudagraphs import pools
 from fusionbackend.cudagraphs.parts import Part, cut
 from fusionbackend.cudagraphs.recordings import PartFunctions, Recordings
 from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction, in_clean_state, load_source
@@ -96,11 +96,10 @@ class Replayer:
         if not pools.has_caching_allocator():
             return self._break("torch's caching allocator is not in use")
         try:
-            capture.runtime()
             # Results and gradients outlive a step, so each kind would move the others' addresses.
             self._pool = pools.shared(self._device, "activations")
             self._results_pool = pools.shared(self._device, "gradients" if self._leader else "results")
-        except (OSError, RuntimeError) as error:
+        except RuntimeError as error:
             return self._break(f"they are not available: {error}")
         named = dict(zip(self._plan.symbols, sizes))
         results = {buffer for _, buffer in self._plan.outputs[: self._result_count]}

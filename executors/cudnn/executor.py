@@ -15,6 +15,7 @@ from fusionbackend.executors.interface import Executor, LibraryCall, Region, mis
 from fusionbackend.executors.placement import Placement
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import row_major_strides
+from fusionbackend.lowering.cudnn_faults import is_blackwell, known_fault
 from fusionbackend.lowering.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir import Node, Program, rewrite
 from fusionbackend.lowering.sizes import Shape, hint
@@ -46,7 +47,9 @@ class CudnnCall(LibraryCall):
                 writer.allocate(seed, P.Strided((1,), (1,))) if call.dropout else writer.leave_out(seed),
                 writer.leave_out(offset),
             ]
-            arguments.append(str(len(writer.attempts) + 1))
+            # A checkpoint may repeat the call from a graph with other kernels, so those must not count.
+            earlier = (each.region.roots[0].prim is P.attention for each in writer.attempts)
+            arguments.append(str(sum(earlier) + 1))
         else:
             results = list(map(writer.allocate, node.outputs))
         arguments += [f"[{', '.join(results)}]", *map(writer.operand, node.inputs)]
@@ -66,8 +69,8 @@ class CudnnExecutor(Executor):
             return "nvidia-cudnn-frontend is not installed"
         except Exception as error:
             return f"cuDNN frontend does not load: {error}"
-        version = tuple(int(part) for part in cudnn.__version__.split(".")[:2])
-        return f"cuDNN frontend {cudnn.__version__} is older than 1.18" if version < (1, 18) else None
+        is_old = _frontend_version() < (1, 18)
+        return f"cuDNN frontend {cudnn.__version__} is older than 1.18" if is_old else None
 
     def identity(self) -> str:
         return f"{graphs.versions()} {torch.backends.cuda.cudnn_sdp_enabled()}"
@@ -89,6 +92,8 @@ class CudnnExecutor(Executor):
             return f"it needs a head size that is a multiple of 8, not {q.shape[3]}"
         if torch.are_deterministic_algorithms_enabled() or not torch.backends.cuda.cudnn_sdp_enabled():
             return "torch's settings rule it out"
+        if why := _distrust(node):
+            return why
         has_bias = "bias" in node.params["extras"]
         # Eager passes cuDNN over when the bias needs a gradient.
         call = dataclasses.replace(
@@ -108,6 +113,32 @@ class CudnnExecutor(Executor):
 
     def region(self, root: Node, placement: Placement) -> Region:
         return CudnnCall(self, root, placement)
+
+
+def _frontend_version() -> tuple[int, ...]:
+    import cudnn
+
+    return tuple(int(part) for part in cudnn.__version__.split(".")[:2])
+
+
+def _distrust(node: Node) -> str | None:
+    """cuDNN's own check of support passes some problems that it gets wrong."""
+    import cudnn
+
+    device, dtype, params = node.output.device, node.output.dtype, node.params
+    shapes = [tuple(map(hint, x.shape)) for x in P.attended(node)[:3]]
+    if params["scale"] is not None and params["scale"] <= 0:
+        return "it needs a positive scale"
+    if params["dropout"] and is_blackwell(device) and _frontend_version() < (1, 23):
+        return "on Blackwell, dropout needs cuDNN frontend 1.23"
+    if why := known_fault(shapes[0], device, cudnn.backend_version()):
+        return why
+    # Torch looks only at the types and shapes.
+    q, k, v = (torch.empty(shape[3], dtype=dtype, device=device).expand(shape) for shape in shapes)
+    with torch.cuda.device(device):
+        problem = torch.backends.cuda.SDPAParams(q, k, v, None, params["dropout"], False, True)
+        is_trusted = torch.backends.cuda.can_use_cudnn_attention(problem)
+    return None if is_trusted else "torch keeps these shapes off cuDNN on this card"
 
 
 @functools.lru_cache(maxsize=256)

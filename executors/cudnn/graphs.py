@@ -1,5 +1,6 @@
 """Builds cuDNN's graphs for attention, and caches their plans."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Mapping
@@ -9,8 +10,16 @@ import torch
 
 from fusionbackend.executors.interface import Cache
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.cudnn_faults import known_fault
 
 _RESULTS = {False: ("o", "stats"), True: ("dq", "dk", "dv")}
+_TYPE_NAMES = {
+    torch.float16: "HALF",
+    torch.bfloat16: "BFLOAT16",
+    torch.float32: "FLOAT",
+    torch.int32: "INT32",
+    torch.int64: "INT64",
+}
 
 
 class Layout(NamedTuple):
@@ -56,16 +65,15 @@ def _supported_graph(problem: Problem) -> Any:
     layouts = dict(problem.tensors)
     uids = {name: uid for uid, name in enumerate(layouts, 1)}
     is_backward = "dO" in layouts
+    types = {dtype: getattr(cudnn.data_type, name) for dtype, name in _TYPE_NAMES.items()}
     graph = cudnn.pygraph(
-        io_data_type=cudnn.data_type.HALF
-        if layouts["q"].dtype is torch.float16
-        else cudnn.data_type.BFLOAT16,
+        io_data_type=types[layouts["q"].dtype],
         intermediate_data_type=cudnn.data_type.FLOAT,
         compute_data_type=cudnn.data_type.FLOAT,
         handle=_handle(problem.device),
     )
     arguments = {
-        name: graph.tensor(dim=list(shape), stride=list(strides), data_type=dtype, uid=uids[name])
+        name: graph.tensor(dim=list(shape), stride=list(strides), data_type=types[dtype], uid=uids[name])
         for name, (shape, strides, dtype) in problem.tensors
         if name not in _RESULTS[is_backward]
     }
@@ -85,7 +93,7 @@ def _supported_graph(problem: Problem) -> Any:
     for name, result in zip(_RESULTS[is_backward], results):
         shape, strides, dtype = layouts[name]
         result.set_output(True).set_dim(list(shape)).set_stride(list(strides))
-        result.set_data_type(dtype).set_uid(uids[name])
+        result.set_data_type(types[dtype]).set_uid(uids[name])
     graph.validate()
     graph.build_operation_graph()
     graph.create_execution_plans([cudnn.heur_mode.A])
@@ -115,13 +123,18 @@ def plan_for(problem: Problem, cache: Cache) -> tuple[Any, int]:
     """The built graph and the bytes of workspace that it needs. CUDA graphs rely on it staying loaded."""
     import cudnn
 
-    key = repr(("cudnn", versions(), torch.cuda.get_device_name(problem.device), problem._replace(device=0)))
+    device = torch.device("cuda", problem.device)
+    if why := known_fault(dict(problem.tensors)["q"].shape, device, cudnn.backend_version()):
+        raise RuntimeError(why)  # A symbolic size has grown since the executor took the node.
+    key = repr(("cudnn", versions(), torch.cuda.get_device_name(device), problem._replace(device=0)))
     if stored := cache.get(key):
-        graph = cudnn.pygraph(handle=_handle(problem.device))
-        graph.deserialize(_handle(problem.device), list(stored))
-    else:
-        graph = _supported_graph(problem)
-        graph.build_plans()
+        with contextlib.suppress(Exception):
+            graph = cudnn.pygraph(handle=_handle(problem.device))
+            graph.deserialize(_handle(problem.device), list(stored))
+            return graph, graph.get_workspace_size()
+    graph = _supported_graph(problem)
+    graph.build_plans()
+    with contextlib.suppress(Exception):  # Not every engine's plan can be stored.
         cache.put(key, bytes(graph.serialize()))
     return graph, graph.get_workspace_size()
 

@@ -10,6 +10,7 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.arithmetic import power_of_two
+from fusionbackend.lowering.cudnn_faults import backward_needs_lengths
 from fusionbackend.lowering.ir import Node, TensorType, Value
 from fusionbackend.lowering.sizes import Expr, Size
 
@@ -34,11 +35,17 @@ def _padded_bias(bias: Value) -> Value:
     return P.broadcast_to(_padded(source, bias.rank - 2, bias.rank - 1), shape)
 
 
+def _needs_lengths(node: Node, queries: Size, keys: Size) -> bool:
+    if isinstance(queries, Expr) or isinstance(keys, Expr):
+        return True
+    return node.prim is P.attention_backward and backward_needs_lengths(queries, keys)
+
+
 def with_lengths(node: Node, operands: Sequence[Value]) -> list[Value]:
     first = len(operands) - len(P.attended(node))
     state, (q, k, v, *rest) = list(operands[:first]), operands[first:]
     extras = dict(zip(node.params["extras"], rest))
-    if "key_lengths" in extras or isinstance(q.shape[2], Expr) or isinstance(k.shape[2], Expr):
+    if "key_lengths" in extras or _needs_lengths(node, q.shape[2], k.shape[2]):
         per_entry = TensorType(q.shape[:1], torch.int32, q.device)
         extras.setdefault("key_lengths", P.full(q.builder, k.shape[2], per_entry))
         extras["query_lengths"] = P.full(q.builder, q.shape[2], per_entry)

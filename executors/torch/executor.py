@@ -1,8 +1,10 @@
 """Runs each primitive through its torch reference, and matmuls straight into their buffers."""
 
-from collections.abc import Sequence, Set
+import functools
+from collections.abc import Callable, Sequence, Set
 
 import torch
+from torch import Tensor
 
 from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.interface import Executor, LibraryCall, Region
@@ -61,10 +63,32 @@ def _emit_matmul(node: Node, writer: FunctionWriter) -> None:
     a, b, *addend = node.inputs
     operands = [*(_addend(value, writer) for value in addend), writer.operand(a), writer.operand(b)]
     function = [["mm", "addmm"], ["bmm", "baddbmm"]][a.rank - 2][len(addend)]
-    operands += map(writer.literal, node.params.values())
     in_place = addend and _is_alone(node, addend[0], writer) and writer.continue_in(node.output, addend[0])
     out = writer.operand(node.output) if in_place else writer.allocate(node.output)
-    writer.line(f"{writer.bind(getattr(torch, function), function)}({', '.join(operands)}, out={out})")
+    name = writer.bind(getattr(torch, function), function)
+    if node.params:
+        name, operands = writer.bind(_multiply_into_float32, "into_float32"), [name, *operands]
+    writer.line(f"{name}({', '.join(operands)}, out={out})")
+
+
+def _multiply_into_float32(multiply: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> None:
+    """Where cuBLAS cannot give a float32 result, the product is rounded first, as it is in eager."""
+    *addend, a, b = operands
+    if a.dtype is torch.float16:
+        is_offered = not torch.backends.cuda.matmul.allow_fp16_accumulation
+    else:
+        is_offered = _has_bfloat16_units(a.device)
+    if is_offered:
+        multiply(*operands, torch.float32, out=out)
+    elif addend:
+        torch.add(addend[0], a @ b, out=out)
+    else:
+        out.copy_(a @ b)
+
+
+@functools.cache
+def _has_bfloat16_units(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _is_alone(node: Node, operand: Value, writer: FunctionWriter) -> bool:

@@ -277,12 +277,15 @@ class Body:
 
     def _gather(self, node: Node, at: Shape, guards: Guards) -> Term:
         table, *indices = node.inputs
-        return self.value_at(table, self._indexed(table, indices, at, guards), guards)
+        return self._checked_value(table, self._indexed(table, indices, at, guards), guards)
 
     def _pick(self, node: Node, at: Shape, guards: Guards, dim: int) -> Term:
         x, index = node.inputs
         chosen = self.terms.coordinate(self.value_at(index, at, guards), x.shape[dim], guards)
-        return self.value_at(x, P.replaced(at, dim, chosen), guards)
+        return self._checked_value(x, P.replaced(at, dim, chosen), guards)
+
+    def _checked_value(self, table: Value, at: Shape, guards: Guards) -> Term:
+        return self.terms.after_checks(self.value_at(table, at, guards), at)
 
 
 def _coordinates(value: Value, parts: Sequence[tuple[Size, Sequence[int]]]) -> Shape:

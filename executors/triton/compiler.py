@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -45,9 +46,17 @@ def index_type(wide: bool) -> Any:
 
 
 def compile_kernel(
-    function: Any, code: KernelCode, capability: int, traits: Sequence[bool], unaligned: Sequence[int] = ()
+    function: Any,
+    code: KernelCode,
+    capability: int,
+    traits: Sequence[bool],
+    unaligned: Sequence[int] = (),
+    shared_limit: float = math.inf,
 ) -> Any:
-    """`traits` are as `KernelSource.likely_traits` gives them; `unaligned` lists pointers by position."""
+    """The fastest form that needs at most `shared_limit` bytes of shared memory.
+
+    `traits` are as `KernelSource.likely_traits` gives them; `unaligned` lists pointers by position.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -64,13 +73,18 @@ def compile_kernel(
     }
 
     def build(hints: dict[Any, Any]) -> Any:
-        constants = {"INDEX": index_type(wide)}
-        source = ASTSource(function, {**signature, "INDEX": "constexpr"}, constants, hints)
-        options = {**_OPTIONS, "num_warps": code.warps}
-        return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+        for stages in range(code.stages or 1, 0, -1):
+            constants = {"INDEX": index_type(wide)} | ({"STAGES": stages} if code.stages else {})
+            source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
+            options = {**_OPTIONS, "num_warps": code.warps}
+            compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+            if (needed := compiled.metadata.shared) <= shared_limit:
+                return compiled
+        raise RuntimeError(f"it needs {needed} bytes of shared memory, and the card has {shared_limit}")
 
     if code.vectorised:
-        # Triton's pass that removes layout conversions has faults. Without vectors there are few to remove.
+        # Triton's pass that removes layout conversions has faults, and those that stay take shared memory.
+        # Without vectors there are few.
         with contextlib.suppress(RuntimeError):
             return build(hints)
     return build({})

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from fusionbackend.executors import cuda_driver
 
 _MOST_ARGUMENTS = 512
-_INVALID_CONTEXT = 201
 _WARP_SIZE = 32
 
 
@@ -40,11 +39,11 @@ class Binary(NamedTuple):
 class LoadedKernel:
     def __init__(self, binary: Binary, device_index: int, types: Sequence[str]) -> None:
         cubin, name, warps, shared_bytes = binary
-        self._context = cuda_driver.primary_context(device_index)
-        self._function = cuda_driver.load_function(cubin, name, device_index, shared_bytes).value
+        self._device_index = device_index
+        self._function = cuda_driver.load_function(cubin, name, device_index, shared_bytes)
         self._threads = warps * _WARP_SIZE
         self._shared_bytes = shared_bytes
-        self._launch = cuda_driver.library().cuLaunchKernel
+        self._launch = cuda_driver.api().cuLaunchKernel
         # Triton appends pointers to scratch memory, which these kernels never use: they get zeros.
         self._pack = struct.Struct(
             "<" + "".join("d" if t == "fp64" else "q" for t in types) + "32x"
@@ -53,22 +52,6 @@ class LoadedKernel:
     def launch(self, stream: int, programs: int, arguments: Sequence[float]) -> None:
         slots, table = _arguments.slots_and_table
         self._pack(slots, 0, *arguments)
-        launch = (
-            self._function,
-            programs,
-            1,
-            1,
-            self._threads,
-            1,
-            1,
-            self._shared_bytes,
-            stream,
-            table,
-            None,
-        )
-        status = self._launch(*launch)
-        if status == _INVALID_CONTEXT:  # A new thread has none until torch makes a CUDA call on it.
-            cuda_driver.check(cuda_driver.library().cuCtxSetCurrent(self._context))
-            status = self._launch(*launch)
-        if status:
-            cuda_driver.check(status)
+        launch = (self._function, programs, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, table, 0)
+        if (outcome := self._launch(*launch))[0]:
+            cuda_driver.retry_in_context(outcome, self._device_index, lambda: self._launch(*launch))

@@ -70,10 +70,11 @@ class GpuLauncher(Launcher):
             self._loaded[variant] = LoadedKernel(self._binaries[variant], self._device.index, types)
 
     def _binary(self, variant: Variant) -> Binary:
-        major, minor = torch.cuda.get_device_capability(self._device)
-        key = repr(("kernel", compiler.version(), major, minor, self._name, self._code, variant))
+        card: Any = torch.cuda.get_device_properties(self._device)
+        capability, limit = 10 * card.major + card.minor, card.shared_memory_per_block_optin
+        key = repr(("kernel", compiler.version(), capability, limit, self._name, self._code, variant))
         if (binary := self._cache.get(key)) is None:
-            compiled = compiler.compile_kernel(self._function, self._code, 10 * major + minor, *variant)
+            compiled = compiler.compile_kernel(self._function, self._code, capability, *variant, limit)
             binary = Binary(compiled.kernel, compiled.name, self._code.warps, compiled.metadata.shared)
             self._cache.put(key, binary)
         return binary

@@ -1,4 +1,4 @@
-"""Rewrites that give reductions and scatters a form that fills the GPU."""
+"""Rewrites that give reductions and scatters a form that fills the GPU, and that keep indices checked."""
 
 from collections.abc import Sequence, Set
 
@@ -17,6 +17,7 @@ def prepare(
     program: Program, input_strides: Sequence[Shape | None], owned: Set[Node], processors: int
 ) -> Program:
     natural = natural_strides(program, input_strides)
+    whole = _read_whole(program)
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         if node in owned and node.prim is P.scatter:
@@ -27,11 +28,46 @@ def prepare(
             if not _is_in_memory(base):
                 base = P.copy(base, strides=row_major_strides(base.shape))
             return [P.scatter(base, *rest, **node.params)]
+        if node in owned and node.prim in (P.gather, P.pick) and node.output not in whole:
+            return [_with_indices_checked(node, *operands)]
         if node in owned and node.prim.kind is Kind.REDUCTION:
             return _in_two_stages(node, operands[0], natural[node.inputs[0]], processors)
         return None
 
     return rewrite(program, rule)
+
+
+def _read_whole(program: Program) -> set[Value]:
+    """The values of which some kernel will compute every element."""
+    whole = set(program.outputs)
+    for node in reversed(program.nodes):
+        if node.prim in (P.gather, P.pick):
+            whole.update(node.inputs[1:])
+        elif node.prim.kind in (Kind.LIBRARY, Kind.SCATTER) or (
+            node.prim is not P.narrow and not whole.isdisjoint(node.outputs)
+        ):
+            whole.update(node.inputs)
+    return whole
+
+
+def _with_indices_checked(node: Node, table: Value, *indices: Value) -> Value:
+    """A kernel checks only the indices that it uses, so each is first looked up in a range, into a buffer."""
+    sizes = [table.shape[node.params["dim"]]] if node.prim is P.pick else table.shape
+    ranges = (P.iota(table.builder, size, table.device) for size in sizes)
+    checked = [
+        P.copy(P.gather(valid, index), strides=row_major_strides(index.shape))
+        if _holds_data(index)
+        else index
+        for valid, index in zip(ranges, indices)
+    ]
+    return node.prim(table, *checked, **node.params)
+
+
+def _holds_data(index: Value) -> bool:
+    """An index that only counts along its own dimension is not worth a buffer."""
+    while index.node and index.node.prim.kind is Kind.VIEW:
+        index = index.node.inputs[0]
+    return not index.made_by(P.iota)
 
 
 def _copies_for(scatter: Node) -> int:

@@ -33,10 +33,13 @@ class KernelCode:
     # The sizes whose divisibility by 16 decides whether accesses are vectorised.
     alignment_sizes: tuple[str, ...]
     vectorised: bool
+    # How many rounds of its loop may be loading at once, if the card has the shared memory for that.
+    stages: int | None
 
     def text(self, name: str) -> str:
         names = ", ".join(name for name, _ in self.parameters)
-        return f"@triton.jit\ndef {name}({names}, INDEX: tl.constexpr):\n{self.body}\n"
+        stages = f", STAGES: tl.constexpr = {self.stages}" if self.stages else ""
+        return f"@triton.jit\ndef {name}({names}, INDEX: tl.constexpr{stages}):\n{self.body}\n"
 
 
 @dataclass
@@ -152,9 +155,7 @@ class _Printer:
         }
         self._define(term for term in self._undefined(stores) if not term.on_rows)
         bounds = f"strip * {schedule.row_block}, {self._index(schedule.domain.rows)}"
-        with self._loop(
-            f"tl.range({bounds}, {schedule.strips * schedule.row_block}, num_stages={STRIP_STAGES})"
-        ):
+        with self._loop(f"tl.range({bounds}, {schedule.strips * schedule.row_block}, num_stages=STAGES)"):
             self._start_rows("start")
             self._store_all([store for store in stores if store not in sums], also=list(sums))
             for store, name in sums.items():
@@ -409,6 +410,7 @@ def write_kernel(name: str, body: Body, schedule: Schedule) -> KernelSource:
         schedule.warps,
         tuple(map(printer.sizes.__getitem__, aligned)),
         schedule.vectorised,
+        STRIP_STAGES if schedule.strips else None,
     )
     sizes: list[Size] = [of_atom(atom) for atom in printer.sizes]
     return KernelSource(

@@ -104,6 +104,16 @@ class Terms:
             self.indirect[name] = checked
         return self._symbols[checked]
 
+    def after_checks(self, value: Term, at: Iterable[Size]) -> Term:
+        """`value`, made to need the checks of the indices in `at` even if it is the same for any index."""
+        names = sorted({name for index in at for name in symbols_of(index)} & self.indirect.keys())
+        for name in names:
+            if self.indirect[name] not in reachable([value]):
+                symbol = self._symbols[self.indirect[name]]
+                always = self.make("at_least", (), torch.bool, (symbol, 0), [symbol])
+                value = self.make("where", (always, value, value), value.dtype)
+        return value
+
     def convert(self, x: Term, dtype: torch.dtype) -> Term:
         if x.dtype == dtype:
             return x

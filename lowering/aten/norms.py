@@ -6,11 +6,24 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import floor_div
+from fusionbackend.lowering.arithmetic import ceil_div, floor_div
 from fusionbackend.lowering.aten.registry import Call, aten, lowers
 from fusionbackend.lowering.dtypes import LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Size, product
+from fusionbackend.lowering.sizes import Size, hint, product
+
+# The mean of one in n of any numbers lies within sqrt(n) deviations of the mean of all. A variance taken
+# about it therefore has at most n times float32's rounding error, which float16 does not show.
+_SAMPLED_ONE_IN = 256
+
+
+def _sample(x: Value, dims: Sequence[int]) -> Value:
+    remaining = _SAMPLED_ONE_IN
+    for dim in dims:
+        parts = max(min(remaining, hint(x.shape[dim])), 1)
+        x = P.narrow(x, dim, 0, ceil_div(x.shape[dim], parts))
+        remaining //= parts
+    return x
 
 
 def _normalise_widely(
@@ -19,13 +32,10 @@ def _normalise_widely(
     """The result, the mean, the reciprocal of the deviation, and the variance, for many elements a group.
 
     The moments are taken about an origin near the mean. It is a constant to the gradient, so both sums
-    share one pass over `x`, in backward too. Low precision leaves float32 the room to use any element.
+    share one pass over `x`, in backward too.
     """
-    origin = x
-    if x.dtype in LOW_PRECISION and 0 not in x.shape:
-        for dim in dims:
-            origin = P.narrow(origin, dim, 0, 1)
-    origin = P.stop_gradient(P.mean(P.widen(origin), dims))
+    sample = _sample(x, dims) if x.dtype in LOW_PRECISION and 0 not in x.shape else x
+    origin = P.stop_gradient(P.mean(P.widen(sample), dims))
     shifted = P.widen(x) - origin
     drift = P.mean(shifted, dims)
     variance = P.mean(shifted * shifted, dims) - drift * drift

@@ -25,6 +25,10 @@ def _lower_pooling(op: OpOverload) -> None:
 for _rank in "23":
     for _name in ("avg_pool{}d", "_adaptive_avg_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d"):
         _lower_pooling(getattr(aten, _name.format(_rank)).default)
+for _rank, _linear in zip("123", ("linear", "bilinear", "trilinear")):
+    for _name in ("upsample_nearest", "_upsample_nearest_exact", f"upsample_{_linear}"):
+        _lower_pooling(getattr(aten, f"{_name}{_rank}d").default)
+_lower_pooling(aten.upsample_bicubic2d.default)
 
 
 def _resampled(call: Call, x: Value, widths: Sequence[Size], source_of: Any) -> Value:

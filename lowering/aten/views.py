@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import maximum, minimum, nonnegative
+from fusionbackend.lowering.arithmetic import maximum, minimum, nonnegative, running_totals
 from fusionbackend.lowering.aten.registry import LOWERINGS, VIEWS, Call, aten, axis, lowers, static
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.sizes import Size, hint
@@ -82,13 +82,8 @@ def select(call: Call, x: Value, dim: int, index: Size) -> Value:
 )
 def split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     dim = axis(x, dim)
-    start: Size = 0
-    pieces = []
-    for result in call.results:
-        assert result
-        pieces.append(P.narrow(x, dim, start, result.shape[dim]))
-        start = start + result.shape[dim]
-    return pieces
+    lengths = [result.shape[dim] for result in call.results if result]
+    return [P.narrow(x, dim, *span) for span in zip(running_totals(lengths), lengths)]
 
 
 @lowers(aten.unbind.int, view=True)

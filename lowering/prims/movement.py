@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 import fusionbackend.lowering.prims as P
+from fusionbackend.lowering.arithmetic import running_totals
 from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Update, Value, require, same_type
 from fusionbackend.lowering.prims.views import replaced
 from fusionbackend.lowering.sizes import Shape, Size, total
@@ -26,12 +27,8 @@ class Cat(Primitive):
         return torch.cat(pieces, dim)
 
     def vjp(self, primal: Primal, g: Value, dim: int) -> list[Value]:
-        start: Size = 0
-        parts = []
-        for piece in primal.inputs:
-            parts.append(P.narrow(g, dim, start, piece.shape[dim]))
-            start = start + piece.shape[dim]
-        return parts
+        lengths = [piece.shape[dim] for piece in primal.inputs]
+        return [P.narrow(g, dim, *span) for span in zip(running_totals(lengths), lengths)]
 
     def fold(self, *pieces: Value, dim: int) -> Value | None:
         return pieces[0] if len(pieces) == 1 else None

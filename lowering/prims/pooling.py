@@ -1,4 +1,7 @@
-"""Pooling, which torch's kernels run. `op` is the ATen op's name, and `settings` its other arguments."""
+"""Pooling and resizing, which torch's kernels run.
+
+`op` is the ATen op's name, and `settings` its other arguments.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +40,10 @@ class PoolBackward(Primitive):
     def reference(
         self, g: torch.Tensor, x: torch.Tensor, *positions: torch.Tensor, op: str, settings: Any
     ) -> torch.Tensor:
-        return getattr(torch.ops.aten, f"{op}_backward")(
-            g, x, *(() if "adaptive" in op else settings), *positions
-        )
+        backward = getattr(torch.ops.aten, f"{op}_backward")
+        if "upsample" in op:
+            return backward(g, settings[0], x.shape, *settings[1:])
+        return backward(g, x, *(() if "adaptive" in op else settings), *positions)
 
     def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
         return node.inputs[:1], node.outputs

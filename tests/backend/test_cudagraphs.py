@@ -1,7 +1,6 @@
 """CUDA graphs give eager's results whatever the loop does, and the usual loops replay them."""
 
 import copy
-import ctypes
 import gc
 import threading
 
@@ -375,12 +374,11 @@ def test_auto_leaves_large_work_alone_and_off_all():
 
 
 def test_memsets_become_kernels_that_clear_the_same_bytes():
-    x, driver = torch.zeros(2000, dtype=torch.uint8, device="cuda").add_(1), cuda_driver.library()
+    x, driver = torch.zeros(2000, dtype=torch.uint8, device="cuda").add_(1), cuda_driver.api()
 
     def launches():
         x.add_(1)
-        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        driver.cuMemsetD32Async(ctypes.c_uint64(x[4:].data_ptr()), 0, ctypes.c_size_t(300), stream)
+        driver.cuMemsetD32Async(x[4:].data_ptr(), 0, 300, torch.cuda.current_stream().cuda_stream)
         x.add_(1)
 
     graph = Graph(launches, 0, torch.cuda.current_stream().cuda_stream)
@@ -389,3 +387,24 @@ def test_memsets_become_kernels_that_clear_the_same_bytes():
         torch.cuda.synchronize()
     assert x.tolist() == [3] * 4 + [1] * 1200 + [3] * 796
     assert "clear_bytes" in {event.name for event in profiler.events()}
+
+
+def test_reserved_memory_comes_back_with_each_model():
+    def train(batch):
+        convolution = torch.nn.Conv2d(32, 64, 3, padding=1).cuda()
+        compiled = Target("cuda", "triton").compile(
+            lambda x: torch.nn.functional.max_pool2d(convolution(x), 2).square().mean(), cudagraphs="on"
+        )
+        for _ in range(5):
+            compiled(torch.randn(batch, 32, 64, 64, device="cuda")).backward()
+        assert passes()[-1].graph_captures
+
+    reserved = []
+    for batch in (16, 64, 192):
+        train(batch)
+        torch._dynamo.reset()
+        gc.collect()
+        gc.collect()
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[0] + (4 << 20)

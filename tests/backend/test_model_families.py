@@ -61,6 +61,31 @@ def test_family(native, family, padding, shapes, precision):
     assert fusionbackend.reports()
 
 
+@pytest.mark.parametrize("family", dict.fromkeys(case.values[0] for case in CASES))
+def test_family_with_checkpoints_and_changing_lengths(native, family):
+    model = zoo.build(family, native.device)
+    zoo.checkpoint_layers(model)
+    compiled = native.compile(model, dynamic=None, fullgraph=False)
+    graphs = []
+    for rows, length in [(3, 13), (6, 9), (5, 11)]:
+        inputs = zoo.batch(family, native.device, rows, length, padded=True)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            got, want = step(compiled, model, inputs), step(model, model, inputs)
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+        graphs.append(len(fusionbackend.reports()))
+    assert 0 < graphs[0] < graphs[1]
+
+
+def test_switching_checkpoints_on_again_costs_no_compile(cpu):
+    model, inputs = zoo.build("llama", "cpu"), zoo.batch("llama", "cpu", 2, 6, padded=False)
+    compiled, graphs = cpu.compile(model, fullgraph=False), []
+    for _ in range(3):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        step(compiled, model, inputs)
+        graphs.append(len(fusionbackend.reports()))
+    assert graphs == [graphs[0]] * 3
+
+
 @pytest.mark.parametrize("experts", [None, "eager"])
 def test_a_mixture_of_experts_falls_back_only_where_data_decides(native, experts):
     model, inputs = (

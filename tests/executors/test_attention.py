@@ -1,11 +1,16 @@
 """Attention on the GPU, through cuDNN and through torch's kernels."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import Target, needs, only_graph
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from fusionbackend.executors.cudnn import graphs
+from fusionbackend.lowering import cudnn_faults
 
 pytestmark = [pytest.mark.gpu, needs("cudnn")]
 
@@ -147,3 +152,99 @@ def test_a_plan_that_fails_hands_over_to_torch(monkeypatch, failing, masking):
     monkeypatch.setattr(graphs, "execute", sabotaged)
     with pytest.warns(UserWarning, match="cudnn failed on attention.*injected"):
         CUDNN.check_accuracy(attend_with(masking), *operands(torch.bfloat16, 64, 2), strict=False)
+
+
+@pytest.mark.parametrize("target", [CUDNN, TORCH], ids=["cudnn", "torch"])
+@pytest.mark.parametrize("masking", ["none", "causal", "lengths", "holes", "learned bias"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "dynamic"), [(192, 192, False), (192, 192, True), (1, 128, False), (40, 100, False)]
+)
+def test_very_negative_scores_give_finite_gradients(target, masking, queries, keys, dynamic):
+    q, k = (
+        CUDNN.randn(2, 4, length, 64, grad=False) / 10 + shift for length, shift in ((queries, 4), (keys, -4))
+    )
+    v, bias = CUDNN.randn(2, 4, keys, 64, grad=False), CUDNN.randn(1, 4, queries, keys, grad=False)
+    q, k, v, bias = (x.bfloat16().requires_grad_() for x in (q, k, v, bias))
+    keep = torch.arange(keys, device="cuda") < CUDNN.tensor([[keys], [keys - 36]])
+    out = target.compile(attend_with(masking), dynamic=dynamic)(q, k, v, keep, bias)
+    gradients = torch.autograd.grad(out, (q, k, v, bias), torch.randn_like(out), materialize_grads=True)
+    assert [bool(x.isfinite().all()) for x in (out, *gradients)] == [True] * 5
+
+
+@pytest.mark.parametrize("target", [CUDNN, TORCH], ids=["cudnn", "torch"])
+@pytest.mark.parametrize("masking", ["window", "causal lengths"])
+def test_hidden_keys_stay_hidden_at_large_scores(target, masking):
+    q, k, v, keep, bias = (x.detach() for x in operands(torch.bfloat16, 64, length=300))
+    function, q, k = attend_with(masking), q * 256, k * 256
+    want = function(q.double(), k.double(), v.double(), keep, bias)
+    got = target.compile(function)(q, k, v, keep, bias)
+    assert ((got - want).abs().amax(-1) < 0.05).float().mean() == 1
+
+
+def test_a_shared_head_with_whole_tiles_hidden():
+    def function(x, w, keep):
+        q, k = x @ w, (x @ w)[:, :1]
+        return F.scaled_dot_product_attention(q, k, k, keep[:, None, None])
+
+    keep = torch.arange(384, device="cuda") >= CUDNN.tensor([[0], [300]])
+    x, w = CUDNN.randn(2, 4, 384, 64, dtype=torch.bfloat16), CUDNN.randn(64, 64, dtype=torch.bfloat16) / 16
+    CUDNN.check_accuracy(function, x, w, keep)
+    assert attention_executors() == {"cudnn"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("around", ["forward", "backward", "the op"])
+def test_a_choice_of_kernel_around_one_pass(around, dynamic):
+    def choice(place):
+        return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION]) if around == place else contextlib.nullcontext()
+
+    def function(*arguments):
+        with choice("the op"):
+            return attend_with("causal lengths")(*arguments)
+
+    arguments = operands(torch.bfloat16, 64)
+    with choice("forward"):
+        out = CUDNN.compile(function, dynamic=dynamic)(*arguments)
+    with choice("backward"):
+        got = torch.autograd.grad(out.sum(), arguments[:3])
+    want = torch.autograd.grad(function(*arguments).sum(), arguments[:3])
+    torch.testing.assert_close(got, want, rtol=0.03, atol=0.03)
+    assert attention_executors() == {"cudnn" if around == "backward" else "torch"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_call_repeats_its_dropout(reentrant):
+    def function(q, k, v, keep, bias):
+        q = q * q.square().mean(-1, keepdim=True).rsqrt()
+        return F.dropout(attend_with("lengths", dropout=0.3)(q, k, v, keep, bias), 0.5)
+
+    compiled = CUDNN.compile(function)
+    for is_left_padded in (False, False, True, False):
+        q, k, v, keep, bias = operands(torch.bfloat16, 64)
+        keep = keep.flip(1) if is_left_padded else keep
+        out = checkpoint(compiled, q, k, v, keep, bias, use_reentrant=reentrant)
+        out.backward(out.detach())
+        # The output is linear in the values.
+        assert ((v.grad.double() * v).sum() / out.double().square().sum()).item() == pytest.approx(
+            1, abs=0.02
+        )
+
+
+def test_a_plan_that_cannot_be_stored_is_still_used(monkeypatch, tmp_path):
+    import cudnn
+
+    monkeypatch.setattr(cudnn.pygraph, "serialize", None)
+    CUDNN.check_accuracy(attend_with("causal"), *operands(torch.bfloat16, 64), cache_dir=tmp_path)
+    assert attention_executors() == {"cudnn"}
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "why"),
+    [(66000, 2, 8, "65535"), (2, 8, 1, "torch keeps"), (2, 1, 8, "Blackwell")],
+)
+def test_cudnn_is_kept_from_what_it_gets_wrong(monkeypatch, batch, queries, keys, why):
+    monkeypatch.setattr(cudnn_faults, "is_blackwell", lambda device: True)
+    q, k = (CUDNN.randn(batch, 2, length, 16, dtype=torch.bfloat16, grad=False) for length in (queries, keys))
+    CUDNN.check_accuracy(lambda q, k: F.scaled_dot_product_attention(q, k, k), q, k)
+    assert attention_executors() == {"torch"}
+    assert why in only_graph().subgraphs[0].passes[0].declined[0]

@@ -8,6 +8,7 @@ from harness import Target, needs, only_graph, peak_bytes
 import fusionbackend
 from fusionbackend.executors.nvfuser.region import Fusion
 from fusionbackend.executors.torch import TorchExecutor
+from fusionbackend.executors.torch import executor as torch_executor
 from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.launcher import GpuLauncher, Launcher
@@ -51,6 +52,44 @@ def test_a_region_that_fails_goes_to_the_next_executor(triton, softmax_kernels_f
         "torch"
     }
     assert {region.executor for region in forward.regions if "tanh" in region.primitives} == {"triton"}
+
+
+def test_an_executor_prepares_the_nodes_that_it_inherits(triton, softmax_kernels_fail, monkeypatch):
+    prepared, prepare = set(), TorchExecutor.prepare
+
+    def watching(self, program, strides, owned):
+        prepared.update(node.prim.name for node in owned)
+        return prepare(self, program, strides, owned)
+
+    monkeypatch.setattr(TorchExecutor, "prepare", watching)
+    with pytest.warns(UserWarning, match="triton failed"):
+        triton.check(two_regions, triton.randn(3, 20), triton.randn(20, 4), strict=False)
+    assert "softmax_stats" in prepared
+
+
+def test_backward_is_compiled_with_the_settings_of_forward(triton):
+    table, ids = triton.randn(5, 4), triton.randint(0, 5, 9)
+    out = triton.compile(F.embedding)(ids, table)
+    torch.use_deterministic_algorithms(True)
+    try:
+        out.sum().backward()
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert {region.executor for region in only_graph().subgraphs[0].passes[1].regions} == {"triton"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gradients_in_float32_where_cublas_offers_none(monkeypatch, dtype):
+    def function(x, w):
+        with torch.autocast("cuda", dtype):
+            return sum(F.linear(x * scale, w).float().sin() for scale in (1, 2, 3, 4)) + F.linear(x, w * 2)
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    monkeypatch.setattr(torch_executor, "_has_bfloat16_units", lambda device: False)
+    gpu = Target("cuda", "triton")
+    gpu.check_accuracy(function, gpu.randn(64, 32) / 8, gpu.randn(48, 32))
 
 
 def test_strict_mode_raises_when_an_executor_fails(triton, softmax_kernels_fail):

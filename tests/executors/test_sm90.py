@@ -1,4 +1,4 @@
-"""Generated kernels compile for Hopper, which needs no GPU."""
+"""Generated kernels compile for Hopper and for other cards, which needs no GPU."""
 
 import dataclasses
 import json
@@ -17,11 +17,14 @@ COMPILE = """
 import json, pickle, sys
 from fusionbackend.executors.triton import compiler
 results = []
+capability, limit = map(int, sys.argv[1:])
 for name, code, traits in pickle.load(sys.stdin.buffer):
-    compiled = compiler.compile_kernel(compiler.define(code, name), code, 90, traits)
-    results.append([name, compiled.kernel[:4].hex(), compiled.asm["ptx"]])
+    compiled = compiler.compile_kernel(compiler.define(code, name), code, capability, traits, (), limit)
+    results.append([compiled.metadata.shared, compiled.kernel[:4].hex(), compiled.asm["ptx"]])
 print(json.dumps(results))
 """
+# The most shared memory that one block may ask for, by compute capability, from the CUDA programming guide.
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
 
 
 def block(table, ids, weight, scale):
@@ -45,16 +48,21 @@ def kernels(monkeypatch):
     return found
 
 
-def compile_for_hopper(jobs, cache):
+def compile_for(capability, jobs, cache):
     """The PTX of each, and what Triton complained of."""
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["TRITON_CACHE_DIR"] = str(cache / "sm90")
+    limit = SHARED_KIB[capability] << 10
     child = subprocess.run(
-        [sys.executable, "-c", COMPILE], input=pickle.dumps(jobs), capture_output=True, env=environment
+        [sys.executable, "-c", COMPILE, str(capability), str(limit)],
+        input=pickle.dumps(jobs),
+        capture_output=True,
+        env=environment,
     )
     assert child.returncode == 0, child.stderr.decode()
     results = json.loads(child.stdout)
-    assert all(magic == b"\x7fELF".hex() and ".target sm_90" in ptx for _, magic, ptx in results)
+    assert all(magic == b"\x7fELF".hex() and f".target sm_{capability}" in ptx for _, magic, ptx in results)
+    assert max(shared for shared, *_ in results) <= limit
     return [ptx for *_, ptx in results], child.stderr.decode()
 
 
@@ -69,7 +77,7 @@ def test_kernels_of_every_schedule_compile(triton, kernels, kernel_cache):
     jobs = list(kernels.values())
     name, code, traits = jobs[-1]
     jobs.append((name, code, (True, *traits[1:])))
-    results, _ = compile_for_hopper(jobs, kernel_cache)
+    results, _ = compile_for(90, jobs, kernel_cache)
     assert len(results) >= 8
     # A row length that is a run-time argument must not cost the 16-byte loads.
     assert "ld.global.v4.b32" in results[-2]
@@ -79,7 +87,28 @@ def test_a_kernel_that_triton_cannot_vectorise_still_compiles(triton, kernels, k
     norm = torch.nn.BatchNorm2d(64).to(triton.device)
     x = triton.randn(2, 12, 12, 64, dtype=torch.bfloat16, grad=False).permute(0, 3, 1, 2)
     triton.compile(lambda x: norm(x).relu())(x)
-    _, complaints = compile_for_hopper(list(kernels.values()), kernel_cache)
+    _, complaints = compile_for(90, list(kernels.values()), kernel_cache)
     assert "error" not in complaints
     ((name, code, traits),) = (job for job in kernels.values() if not job[1].vectorised)
-    assert compile_for_hopper([(name, dataclasses.replace(code, vectorised=True), traits)], kernel_cache)[0]
+    assert compile_for(90, [(name, dataclasses.replace(code, vectorised=True), traits)], kernel_cache)[0]
+
+
+def add_and_normalise(x, residual, weight):
+    h = x + residual
+    return h, (weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6))).bfloat16()
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_backward_of_a_wide_norm_fits_each_cards_shared_memory(triton, kernels, kernel_cache, capability):
+    for width in (4096, 12288):
+        arguments = (
+            triton.randn(64, width),
+            triton.randn(64, width, dtype=torch.bfloat16),
+            triton.randn(width),
+        )
+        outputs = triton.compile(add_and_normalise)(*arguments)
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+    pipelined = [job for job in kernels.values() if job[1].stages]
+    assert len(pipelined) == 2
+    ptx, _ = compile_for(capability, pipelined, kernel_cache)
+    assert all(".v4.b32" in text for text in ptx)

@@ -1,0 +1,55 @@
+"""Estimates whether a graph's fallbacks hold so much of its work that another compiler should have it."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.trees import leaves
+
+# An op's cost is the bytes that it moves in eager, and this many more for its launch.
+_LAUNCH_BYTES = 16 << 10
+# Below this, nobody would notice the gain next to the time of a second compile.
+_LEAST_HEAVY_BYTES = 4 << 20
+_HEAVY_SHARE = 1 / 3
+
+
+def heaviest(module: fx.GraphModule, nodes: Iterable[fx.Node], in_eager: Iterable[fx.Node]) -> fx.Node | None:
+    """The costliest of the nodes that run `in_eager`, if together those are a heavy part of all `nodes`."""
+    costs = {node: _cost(module, node) for node in in_eager}
+    if not costs:
+        return None
+    share = sum(costs.values())
+    whole = share + sum(_cost(module, node) for node in nodes if node not in costs)
+    return (
+        max(costs, key=costs.__getitem__) if share >= max(_LEAST_HEAVY_BYTES, _HEAVY_SHARE * whole) else None
+    )
+
+
+def _cost(module: fx.GraphModule, node: fx.Node) -> float:
+    if torch_internals.is_flex_attention(node.target):  # In eager it stores every score.
+        return float("inf")
+    if node.op not in ("call_function", "call_method"):
+        return 0
+    attributes = (
+        operator.attrgetter(str(x.target))(module) for x in node.all_input_nodes if x.op == "get_attr"
+    )
+    if bodies := [each for each in attributes if isinstance(each, fx.GraphModule)]:
+        return sum(_cost(body, inner) for body in bodies for inner in body.graph.nodes)
+    read, written = (
+        _by_memory(each.meta.get("example_value") for each in group)
+        for group in (node.all_input_nodes, [node])
+    )
+    is_view = written.keys() <= read.keys() and not str(node.target).endswith("_")
+    return 0 if is_view else _LAUNCH_BYTES + sum(read.values()) + sum(written.values())
+
+
+def _by_memory(examples: Iterable[Any]) -> Mapping[int, int]:
+    """The bytes of the tensors among some examples."""
+    return {
+        torch_internals.memory_identity(x): (torch_internals.seen_value(x.numel()) or 0) * x.element_size()
+        for x in leaves(list(examples), torch.Tensor)
+    }

@@ -1,0 +1,144 @@
+"""Ops that torch traces differently from how it runs them, and corners of lowerings."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import run_python
+
+attend = F.scaled_dot_product_attention
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        lambda x: F.dropout(x, training=False),
+        lambda x: F.dropout(x, 0.0),
+        lambda x: torch.dropout(x, 0.5, False),
+        lambda x: F.dropout1d(x[None], training=False),
+        lambda x: F.alpha_dropout(x),
+    ],
+)
+def test_a_write_goes_through_a_dropout_that_drops_nothing(target, idle):
+    def function(x):
+        y = x * 2
+        idle(y).add_(1)
+        return y, idle(x)
+
+    target.check(function, target.randn(3, 4))
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda x, s: x.select_scatter(s[1], 0, 1),
+        lambda x, s: x.slice_scatter(s[:, :2], 1, 2),
+        lambda x, s: x.diagonal_scatter(s[:, 0]),
+    ],
+)
+def test_a_scatter_into_an_expanded_tensor(target, scatter):
+    target.check(lambda x, s: scatter(x.expand(3, 4), s), target.randn(4), target.randn(3, 4))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_factors_that_rounding_undoes(native, mode, channels_last):
+    def function(x):
+        return [F.interpolate(x, scale_factor=each, mode=mode) for each in ((1.2, 1.75), 1.1, (2.1, 0.7), 2)]
+
+    x = native.randn(2, 4, 6, 5).permute(0, 3, 1, 2) if channels_last else native.randn(2, 5, 4, 6)
+    native.check(function, x)
+
+
+@pytest.mark.parametrize(("mode", "rank"), [("linear", 1), ("nearest", 1), ("trilinear", 3), ("nearest", 3)])
+def test_fractional_factors_in_other_ranks(native, mode, rank):
+    native.check(
+        lambda x: F.interpolate(x, scale_factor=1.2, mode=mode), native.randn(2, 2, *(4, 6, 3)[:rank])
+    )
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("shape", [(2, 4, 5, 3), (2, 4, 4, 5, 3)])
+def test_padding_lays_its_result_out_as_eager_does(native, mode, shape):
+    x = native.randn(*shape).movedim(-1, 1)
+    native.check(lambda x: F.pad(x, (1, 2) * (len(shape) - 2), mode), x)
+
+
+UNNEEDED_INDICES = [
+    "F.one_hot(i, 3)",
+    "x[:1].expand(3)[i]",
+    "torch.ones(3, device=x.device)[i]",
+    "F.cross_entropy(x[:2, None], i)",
+    "x[i][:1] * 2",
+    "F.embedding(i, x[:, None])[0] * 2",
+    "x.expand(2, 3).gather(1, i[:, None])[0] * 2",
+]
+
+
+@pytest.mark.parametrize("source", UNNEEDED_INDICES)
+def test_an_index_is_checked_even_if_no_kernel_needs_it(target, source):
+    function = eval(f"lambda x, i: {source}")
+    compiled, x = target.compile(function), target.randn(3, grad=False)
+    target.check(function, x, target.tensor([0, 0]), compiled=compiled)
+    if target.device == "cpu":
+        with pytest.raises(Exception, match=r"out of (range|bounds)"):
+            compiled(x, target.tensor([0, 7]))
+    else:  # A failed assertion spoils the process's context.
+        script = f"""import torch, torch.nn.functional as F
+options = {{"executors": {target.executors!r}, "strict": True}}
+compiled = torch.compile(lambda x, i: {source}, backend="fusionbackend", options=options)
+compiled(torch.ones(3, device="cuda"), torch.tensor([0, 7], device="cuda")).cpu()"""
+        assert "device-side assert" in run_python("-c", script, expect=1)
+
+
+@pytest.mark.parametrize("outliers", ["corner", "row", "image"])
+@pytest.mark.parametrize("norm", ["group", "batch"])
+def test_outliers_cost_a_norm_no_accuracy(native, norm, outliers):
+    function = {
+        "group": lambda x: F.group_norm(x, 1),
+        "batch": lambda x: F.batch_norm(x, None, None, training=True),
+    }
+    x = native.randn(4, 2, 256, 256, dtype=torch.float16, grad=False)
+    x[
+        {"corner": (0, ..., 0, 0), "row": (0, ..., 0, slice(None)), "image": (0, ..., slice(4), slice(None))}[
+            outliers
+        ]
+    ] = 2000
+    compiled = native.compile(function[norm])
+    exact = function[norm](x.double())[0, :, 4:]
+    ours, eagers = ((call(x)[0, :, 4:] - exact).norm() for call in (compiled, function[norm]))
+    assert ours <= 2 * eagers
+
+
+MASKS = {
+    "padding": lambda shown, causal: shown,
+    "minus infinity": lambda shown, causal: torch.where(shown, 0, -torch.inf),
+    "window": lambda shown, causal: causal.triu(-1),
+    "finite": lambda shown, causal: torch.where(shown, 0, -1e5),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_mask_means_the_same_at_large_scores(native, mask):
+    def function(q, k, v, shown):
+        causal = torch.ones(6, 6, dtype=torch.bool, device=q.device).tril()
+        return attend(q, k, v, MASKS[mask](shown[:, None, None], causal))
+
+    q, k, v = (native.randn(2, 2, 6, 8, grad=False) for _ in range(3))
+    native.check(function, q * 300, k * 300, v, native.tensor([[3], [6]]) > native.tensor(range(6)))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_a_causal_mask_with_a_scale_that_is_not_positive(native, scale):
+    def function(q):
+        return attend(q, q, q, torch.ones(8, 8, dtype=torch.bool, device=q.device).tril(), scale=scale)
+
+    native.check(function, native.randn(2, 2, 8, 8))
+
+
+def test_an_empty_batch_with_a_mask(native):
+    def function(q, shown):
+        return attend(
+            q, q, q, shown[:, None, None] & torch.ones(6, 6, dtype=torch.bool, device=q.device).tril()
+        )
+
+    native.check(function, native.randn(0, 2, 6, 8), native.randn(0, 6, grad=False) > 0)
