@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
@@ -40,6 +41,9 @@ def attention_behind(value: Value) -> Node | None:
 def attend_both_ways(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *rest: Any, **named: Any
 ) -> Tensor:
+    if any(torch_internals.is_provable(x.numel() == 0) for x in (query, key, value)):
+        with sdpa_kernel(SDPBackend.MATH):  # Eager calls no kernel, and some cannot take empty operands.
+            return attend(query, key, value, attn_mask, *rest, **named)
     plain = attend(query, key, value, attn_mask, *rest, **named)
     is_unpacked = attn_mask is not None and attn_mask.dim() > 0 and not _is_one(attn_mask.stride(-1))
     shares_a_head = plain.dtype in LOW_PRECISION and _has_one_head_for_all(query, key, value)

@@ -62,8 +62,7 @@ class _Rewriter(Replay):
     def attention(self, node: Node, is_alternative: bool) -> Sequence[Value] | None:
         """None if an alternative to eager's matmuls might not be as accurate as they are."""
         # Kernels apply their flags before the scale, which would undo them if it is not positive.
-        scale = node.params["scale"]
-        takes_flags = (scale is None or scale > 0) and not any(0 in x.shape for x in node.inputs)
+        takes_flags = node.params["scale"] is None or node.params["scale"] > 0
         # Matmuls work in float32. The fused kernels round more, but far less than a projection has already.
         if is_alternative and not (takes_flags and self._costly.issuperset(node.inputs[:2])):
             return None

@@ -63,6 +63,20 @@ def test_padding_lays_its_result_out_as_eager_does(native, mode, shape):
     native.check(lambda x: F.pad(x, (1, 2) * (len(shape) - 2), mode), x)
 
 
+@pytest.mark.parametrize("order", [(0, 4, 1, 2, 3), (4, 3, 2, 1, 0)], ids=["channels last", "reversed"])
+def test_results_lie_as_eagers_do_where_fake_kernels_differ(native, order):
+    def function(x):
+        row, image = x[0, 0, 0, 0].abs() + 1, x[:, :, 0]
+        return [
+            *(op(x.detach(), row.detach()) for op in (torch.copysign, torch.floor_divide, torch.xlogy)),
+            F.channel_shuffle(image, 2),
+            F.batch_norm(image, None, None, training=True),
+            F.interpolate(x, scale_factor=2),
+        ]
+
+    native.check(function, native.randn(4, 4, 4, 4, 4).permute(order))
+
+
 UNNEEDED_INDICES = [
     "F.one_hot(i, 3)",
     "x[:1].expand(3)[i]",
@@ -135,10 +149,11 @@ def test_a_causal_mask_with_a_scale_that_is_not_positive(native, scale):
     native.check(function, native.randn(2, 2, 8, 8))
 
 
-def test_an_empty_batch_with_a_mask(native):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_empty_batch_with_a_mask(native, dtype):
     def function(q, shown):
         return attend(
             q, q, q, shown[:, None, None] & torch.ones(6, 6, dtype=torch.bool, device=q.device).tril()
         )
 
-    native.check(function, native.randn(0, 2, 6, 8), native.randn(0, 6, grad=False) > 0)
+    native.check(function, native.randn(0, 2, 6, 8, dtype=dtype), native.randn(0, 6, grad=False) > 0)
