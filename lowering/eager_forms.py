@@ -44,9 +44,9 @@ def _interpolate(
     is_fractional = any(isinstance(factor, float) and not factor.is_integer() for factor in factors)
     with torch_internals.without_python_decompositions() if is_fractional else contextlib.nullcontext():
         result = F.interpolate(input, size, scale_factor, mode, *rest, **named)
-    if mode.startswith("nearest") and input.is_cpu:
-        return result.contiguous(memory_format=torch_internals.suggested_memory_format(input))
-    return result
+    if mode == "area":
+        return result
+    return result.contiguous(memory_format=torch_internals.suggested_memory_format(input))
 
 
 def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
