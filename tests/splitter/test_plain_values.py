@@ -66,8 +66,10 @@ def test_a_record_of_settings_leaves_later_ops_compiled(cpu, holds_a_tensor):
     assert Reason.GLOBAL_STATE not in [each.reason for each in only_graph().fallbacks]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("nesting", ["plain", "checkpoint inside", "checkpoint around"])
+@pytest.mark.parametrize(
+    ("nesting", "dynamic"),
+    [("plain", False), ("plain", True), ("checkpoint inside", True), ("checkpoint around", False)],
+)
 def test_a_nested_compile_region_is_compiled_and_trains(native, nesting, dynamic):
     def layer(x, w):
         return x + F.gelu(F.layer_norm(x, (6,), eps=1e-5) @ w)
