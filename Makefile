@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 
 NEWEST := $(VENV)-newest
 # The tests that lean most on the internals of torch, Triton and transformers.
-NEWEST_TESTS := tests/splitter tests/lowering/test_mutation.py \
-	$(addprefix tests/backend/test_,$(addsuffix .py,autograd autoload extend reports training_loops model_families))
+NEWEST_TESTS := tests/splitter tests/lowering/frontend \
+	$(addprefix tests/backend/,test_autoload.py test_extend.py reporting/test_reports.py compiling/test_fallback_runners.py) \
+	$(addprefix tests/backend/runtime/,test_autograd.py test_changing_tensors.py) \
+	$(addprefix tests/models/,test_training_loops.py test_model_families.py)
 
 .PHONY: demo test test-newest lint install
 
@@ -17,7 +19,7 @@ test: install
 
 test-newest: $(NEWEST)/dependencies
 	$(NEWEST)/bin/pip install -q --no-deps --no-build-isolation --force-reinstall .
-	$(NEWEST)/bin/pytest -n auto --maxprocesses 8 -k "not padded-dynamic" $(NEWEST_TESTS)
+	$(NEWEST)/bin/pytest -n auto --maxprocesses 8 -k "not padded-dynamic and not changing_lengths" $(NEWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,29 +5,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusionbackend.debugging.explanation import explain as explain
     from fusionbackend.errors import FusionBackendError as FusionBackendError
     from fusionbackend.errors import OptionError as OptionError
     from fusionbackend.errors import StrictModeError as StrictModeError
+    from fusionbackend.explanation import explain as explain
     from fusionbackend.lowering.unsupported import Reason as Reason
     from fusionbackend.pipeline import compile_graph as compile_graph
-    from fusionbackend.report import CheckReport as CheckReport
-    from fusionbackend.report import FailureReport as FailureReport
-    from fusionbackend.report import GraphReport as GraphReport
-    from fusionbackend.report import PassReport as PassReport
-    from fusionbackend.report import RegionReport as RegionReport
-    from fusionbackend.report import SubgraphReport as SubgraphReport
     from fusionbackend.reporting.document import Report as Report
     from fusionbackend.reporting.output import clear_reports as clear_reports
     from fusionbackend.reporting.output import reports as reports
+    from fusionbackend.reporting.records import CheckReport as CheckReport
+    from fusionbackend.reporting.records import FailureReport as FailureReport
+    from fusionbackend.reporting.records import GraphReport as GraphReport
+    from fusionbackend.reporting.records import PassReport as PassReport
+    from fusionbackend.reporting.records import RegionReport as RegionReport
+    from fusionbackend.reporting.records import SubgraphReport as SubgraphReport
     from fusionbackend.splitter import Fallback as Fallback
 
 _HOMES = {
-    "debugging.explanation": ["explain"],
+    "explanation": ["explain"],
     "errors": ["FusionBackendError", "OptionError", "StrictModeError"],
     "lowering.unsupported": ["Reason"],
     "pipeline": ["compile_graph"],
-    "report": ["CheckReport", "FailureReport", "GraphReport", "PassReport", "RegionReport", "SubgraphReport"],
+    "reporting.records": [
+        "CheckReport",
+        "FailureReport",
+        "GraphReport",
+        "PassReport",
+        "RegionReport",
+        "SubgraphReport",
+    ],
     "reporting.document": ["Report"],
     "reporting.output": ["clear_reports", "reports"],
     "splitter": ["Fallback"],

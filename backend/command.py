@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fusionbackend.cache import MOST_BYTES, DiskCache, cache_in
+from fusionbackend.compiling.cache import MOST_BYTES, DiskCache, cache_in
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import EXECUTORS
 from fusionbackend.options import PREFIX, read_options

@@ -12,14 +12,14 @@ from typing import Any
 
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import EXECUTORS, Executor, Region
-from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.interface import LibraryCall
-from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.lowering import aten, prims, torch_internals
 from fusionbackend.lowering.aten.registry import LOWERINGS, Call, lowers
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims.custom import CustomGradient
-from fusionbackend.lowering.strides import with_strides
+from fusionbackend.lowering.symbolic.strides import with_strides
 
 __all__ = [
     "Call",

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusionbackend.boundary import CompiledSubgraph
-from fusionbackend.compilation import Compilation
-from fusionbackend.debugging.check import Checked
+from fusionbackend.compiling.compilation import Compilation
+from fusionbackend.compiling.fallbacks import subgraph_runner, whole_graph_by_inductor
+from fusionbackend.compiling.repeated_hooks import drop_repeated_hooks
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
-from fusionbackend.fallbacks import subgraph_runner, whole_graph_by_inductor
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Origin
-from fusionbackend.lowering.printer import format_program
+from fusionbackend.lowering.ir.printer import format_program
+from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.unsupported import Reason, Unsupported
-from fusionbackend.lowering.verify import verify
 from fusionbackend.options import Options, read_options
-from fusionbackend.repeated_hooks import drop_repeated_hooks
-from fusionbackend.report import SubgraphReport
 from fusionbackend.reporting.progress import progress
+from fusionbackend.reporting.records import SubgraphReport
+from fusionbackend.runtime.boundary import CompiledSubgraph
+from fusionbackend.runtime.comparison import Checked
 from fusionbackend.splitter import Fallback, Split, Subgraph, origin_of, split_graph
 from fusionbackend.splitter.weight import heaviest
 

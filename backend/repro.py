@@ -15,7 +15,7 @@ import torch
 
 from fusionbackend.autoload import torchs_own_compile
 from fusionbackend.debugging import accuracy
-from fusionbackend.lowering.strides import extent
+from fusionbackend.lowering.symbolic.strides import extent
 
 
 @dataclass

@@ -3,8 +3,13 @@
 from fusionbackend.executors.cudnn import CudnnExecutor
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.nvfuser import NvfuserExecutor
-from fusionbackend.executors.plan import Plan
-from fusionbackend.executors.planner import CompiledPass, ExecutorFailure, compile_pass, stored_values
+from fusionbackend.executors.planning.planner import (
+    CompiledPass,
+    ExecutorFailure,
+    compile_pass,
+    stored_values,
+)
+from fusionbackend.executors.runtime.plan import Plan
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.triton import TritonExecutor
 

@@ -11,11 +11,11 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape
 
 if TYPE_CHECKING:
-    from fusionbackend.executors.codegen import FunctionWriter
-    from fusionbackend.executors.placement import Placement
+    from fusionbackend.executors.planning.placement import Placement
+    from fusionbackend.executors.planning.writer import FunctionWriter
 
 # Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
 _MOST_PIECES = 8

@@ -11,12 +11,12 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
+from fusionbackend.lowering.frontend.recording import Recorder, Recording, Slot, TensorMeta, meta_of
+from fusionbackend.lowering.frontend.subgraph import RecordedNode, check_lowers
 from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.modes import Mode, mode_restored
-from fusionbackend.lowering.recording import Recorder, Recording, Slot, TensorMeta, meta_of
-from fusionbackend.lowering.scalars import SYMBOLIC, ScalarTable
-from fusionbackend.lowering.sizes import hint, product
-from fusionbackend.lowering.subgraph import Step, check_lowers
+from fusionbackend.lowering.symbolic.sizes import hint, product
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.checkpoints import checkpoint
@@ -69,7 +69,7 @@ class _Tensor:
 
 @dataclass(eq=False)
 class NodeFacts:
-    step: Step
+    step: RecordedNode
     mode: Mode
     fallback: Fallback | None = None
     # The tensor arguments as they were just before the node ran.
@@ -197,13 +197,13 @@ class Analysis:
     def _visit_item(self, node: fx.Node) -> None:
         (source,), index = node.all_input_nodes, node.args[1]
         self._values[node] = self._values[source][index]
-        step = Step(node, [source], origin_of(node), index=index)
+        step = RecordedNode(node, [source], origin_of(node), index=index)
         self.facts[node] = NodeFacts(step, self.exit_mode, item_of=source)
 
     def _visit_call(self, node: fx.Node) -> None:
         used = leaves((node.args, node.kwargs), fx.Node)
         arguments = [argument for argument in used if isinstance(self._values.get(argument), _Tensor)]
-        facts = self.facts[node] = NodeFacts(Step(node, arguments, origin_of(node)), self.exit_mode)
+        facts = self.facts[node] = NodeFacts(RecordedNode(node, arguments, origin_of(node)), self.exit_mode)
         facts.reads = {tensor.memory for tensor in self._tensors_in(node)}
         try:
             self._refuse_early(node, used)

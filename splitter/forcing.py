@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.recording import Recording
+from fusionbackend.lowering.frontend.recording import Recording
 from fusionbackend.splitter.origins import op_name
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.scalars import SYMBOLIC
+from fusionbackend.lowering.aten.scalars import SYMBOLIC
 from fusionbackend.lowering.trees import leaves
 from fusionbackend.splitter.origins import op_name
 

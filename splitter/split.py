@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.eager_saving import EagerUse
+from fusionbackend.lowering.frontend.eager_saving import EagerUse
+from fusionbackend.lowering.frontend.recording import TensorMeta
+from fusionbackend.lowering.frontend.subgraph import Lowered, NodesFailed, lower_subgraph
 from fusionbackend.lowering.modes import KernelSettings, Mode, mode_restored
-from fusionbackend.lowering.recording import TensorMeta
-from fusionbackend.lowering.subgraph import Lowered, StepsFailed, lower_subgraph
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.analysis import Analysis, Fallback, Memory, example_of
 from fusionbackend.splitter.checkpoints import with_checkpoints_opened
@@ -91,7 +91,7 @@ class Split:
                 steps = [fact.step for fact in facts]
                 try:
                     lowered = lower_subgraph(inputs, subgraph.floats, self.symbols, steps, subgraph.outputs)
-                except StepsFailed as failed:
+                except NodesFailed as failed:
                     failures.update(failed.causes)
                     continue
                 subgraph.lowered = lowered

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusionbackend.lowering.scalars import SYMBOLIC
+from fusionbackend.lowering.aten.scalars import SYMBOLIC
 from fusionbackend.lowering.torch_internals import expression_of, python_source
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.splitter.plain_values import is_constant

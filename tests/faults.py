@@ -5,7 +5,7 @@ import os
 import torch
 
 from fusionbackend import extend
-from fusionbackend.executors.triton import formulas
+from fusionbackend.executors.triton.codegen import formulas
 from fusionbackend.extend import prims as P
 
 

@@ -16,8 +16,8 @@ import torch
 
 from fusionbackend.cudagraphs import pools
 from fusionbackend.cudagraphs.memsets import replace_memsets
-from fusionbackend.executors import cuda_driver
-from fusionbackend.executors.cuda_driver import checked
+from fusionbackend.executors.runtime import cuda_driver
+from fusionbackend.executors.runtime.cuda_driver import checked
 
 _lock = threading.Lock()
 

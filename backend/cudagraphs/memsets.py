@@ -11,8 +11,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fusionbackend.executors import cuda_driver
-from fusionbackend.executors.cuda_driver import checked
+from fusionbackend.executors.runtime import cuda_driver
+from fusionbackend.executors.runtime.cuda_driver import checked
 
 _LARGEST_BYTES = 1 << 16
 _THREADS = 256

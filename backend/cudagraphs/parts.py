@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusionbackend.executors.plan import Buffer, Plan, Step
-from fusionbackend.lowering.sizes import Size, hint
-from fusionbackend.lowering.strides import extent
+from fusionbackend.executors.runtime.plan import Buffer, Plan, Step
+from fusionbackend.lowering.symbolic.sizes import Size, hint
+from fusionbackend.lowering.symbolic.strides import extent
 
 # A part that misses its graph costs the host this many launches.
 _MOST_STEPS = 128

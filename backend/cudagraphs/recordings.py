@@ -12,10 +12,10 @@ import torch
 from fusionbackend.cudagraphs.capture import Graph
 from fusionbackend.cudagraphs.parts import Part, lay_out_temporaries, size_in_bytes
 from fusionbackend.cudagraphs.pools import Pool
-from fusionbackend.executors.plan import PassFunction, Plan, load_source, no_rescue
-from fusionbackend.lowering.sizes import evaluate, evaluate_shape
+from fusionbackend.executors.runtime.plan import PassFunction, Plan, load_source, no_rescue
+from fusionbackend.lowering.symbolic.sizes import evaluate, evaluate_shape
 from fusionbackend.lowering.torch_internals import empty_on_current_gpu, untracked_view
-from fusionbackend.report import PassReport
+from fusionbackend.reporting.records import PassReport
 
 # The usual loop alternates between two sets of addresses. Later sets must recur to be captured.
 _CAPTURES_ON_TRUST = 4

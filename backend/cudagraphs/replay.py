@@ -13,11 +13,17 @@ import torch
 from fusionbackend.cudagraphs import pools
 from fusionbackend.cudagraphs.parts import Part, cut
 from fusionbackend.cudagraphs.recordings import PartFunctions, Recordings
-from fusionbackend.executors.plan import PassFunction, Plan, RescueFunction, in_clean_state, load_source
+from fusionbackend.executors.runtime.plan import (
+    PassFunction,
+    Plan,
+    RescueFunction,
+    in_clean_state,
+    load_source,
+)
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.sizes import evaluate
-from fusionbackend.lowering.strides import is_dense
-from fusionbackend.report import PassReport
+from fusionbackend.lowering.symbolic.sizes import evaluate
+from fusionbackend.lowering.symbolic.strides import is_dense
+from fusionbackend.reporting.records import PassReport
 
 # The host needs about 25 microseconds for a launch, and has Dynamo and autograd to serve too.
 _HOST_PICOSECONDS = 60_000_000

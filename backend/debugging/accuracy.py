@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.dtypes import LOW_PRECISION
-from fusionbackend.lowering.strides import may_overlap, with_strides
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.symbolic.strides import may_overlap, with_strides
 from fusionbackend.lowering.trees import leaves, map_leaves
 
 Function = Callable[..., Any]

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusionbackend.executors.plan import load_source
+from fusionbackend.executors.runtime.plan import load_source
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.aten.scalars import SYMBOLIC
+from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.modes import Mode
-from fusionbackend.lowering.printer import format_origin
-from fusionbackend.lowering.scalars import SYMBOLIC
 from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.splitter import origin_of
 

@@ -12,15 +12,15 @@ import torch
 
 from fusionbackend.debugging.accuracy import copy_of, random_state_kept
 from fusionbackend.executors import CompiledPass, Region, compile_pass
-from fusionbackend.executors.codegen import Attempt
-from fusionbackend.executors.plan import PassFunction
-from fusionbackend.executors.rescue import as_program
+from fusionbackend.executors.planning.rescue import as_program
+from fusionbackend.executors.planning.writer import Attempt
+from fusionbackend.executors.runtime.plan import PassFunction
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.dtypes import LOW_PRECISION
-from fusionbackend.lowering.sizes import evaluate
-from fusionbackend.report import RegionReport
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.symbolic.sizes import evaluate
+from fusionbackend.reporting.records import RegionReport
 
 # Long enough for the host to queue a step behind it, so that only the GPU's time is measured.
 _HEAD_START_CYCLES = 500_000

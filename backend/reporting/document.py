@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fusionbackend.errors import FusionBackendError
-from fusionbackend.report import GraphReport
 from fusionbackend.reporting.page import page
 from fusionbackend.reporting.reading import parse, read_field
+from fusionbackend.reporting.records import GraphReport
 from fusionbackend.reporting.text import one_line
 from fusionbackend.splitter import Fallback
 

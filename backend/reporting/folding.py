@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusionbackend.report import SubgraphReport
+from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.splitter import Fallback
 
 

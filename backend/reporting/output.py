@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from fusionbackend.report import GraphReport
 from fusionbackend.reporting.document import Report, cause_of, suffix_of
 from fusionbackend.reporting.progress import log
+from fusionbackend.reporting.records import GraphReport
 from fusionbackend.reporting.text import one_line
 
 _lock = threading.RLock()

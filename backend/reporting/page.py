@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-from fusionbackend.report import GraphReport, PassReport, SubgraphReport
 from fusionbackend.reporting import text
 from fusionbackend.reporting.folding import fold_fallbacks, fold_subgraphs, title_of
+from fusionbackend.reporting.records import GraphReport, PassReport, SubgraphReport
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #23794f; --bad: #b3501c; --line: #8884; }

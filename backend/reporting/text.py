@@ -4,8 +4,14 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fusionbackend.report import CheckReport, FailureReport, GraphReport, PassReport, SubgraphReport
 from fusionbackend.reporting.folding import fold_fallbacks, fold_subgraphs, title_of
+from fusionbackend.reporting.records import (
+    CheckReport,
+    FailureReport,
+    GraphReport,
+    PassReport,
+    SubgraphReport,
+)
 from fusionbackend.splitter import Fallback
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusionbackend.executors.cudnn import graphs
 from fusionbackend.executors.interface import Cache
-from fusionbackend.lowering.attention_kernels import aligned, is_from_cudnn, laid_out_like, unstretched
+from fusionbackend.lowering.prims.attention_kernels import aligned, is_from_cudnn, laid_out_like, unstretched
 
 _LENGTH_NAMES = {"key_lengths": "seq_len_kv", "query_lengths": "seq_len_q"}
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.cudnn import graphs
 from fusionbackend.executors.cudnn.calls import AttentionCall
 from fusionbackend.executors.cudnn.lengths import with_lengths
 from fusionbackend.executors.interface import Executor, LibraryCall, Region, missing_gpu
-from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import row_major_strides
-from fusionbackend.lowering.cudnn_faults import is_blackwell, known_fault
-from fusionbackend.lowering.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir import Node, Program, rewrite
-from fusionbackend.lowering.sizes import Shape, hint
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.prims.cudnn_faults import is_blackwell, known_fault
+from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
 
 def _call_for(node: Node) -> AttentionCall:

@@ -10,7 +10,7 @@ import torch
 
 from fusionbackend.executors.interface import Cache
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.cudnn_faults import known_fault
+from fusionbackend.lowering.prims.cudnn_faults import known_fault
 
 _RESULTS = {False: ("o", "stats"), True: ("dq", "dk", "dv")}
 _TYPE_NAMES = {

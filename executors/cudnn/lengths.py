@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import power_of_two
-from fusionbackend.lowering.cudnn_faults import backward_needs_lengths
 from fusionbackend.lowering.ir import Node, TensorType, Value
-from fusionbackend.lowering.sizes import Expr, Size
+from fusionbackend.lowering.prims.cudnn_faults import backward_needs_lengths
+from fusionbackend.lowering.symbolic.arithmetic import power_of_two
+from fusionbackend.lowering.symbolic.sizes import Expr, Size
 
 _SMALLEST_BUCKET = 128
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from fusionbackend.lowering import philox
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import row_major_strides
-from fusionbackend.lowering.dtypes import LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.ir import Kind, Node, Value
-from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.sizes import Expr, Shape, Size, product
-from fusionbackend.lowering.strides import memory_order
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION, compute_dtype
+from fusionbackend.lowering.prims import Strided, philox
+from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
+from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, product
+from fusionbackend.lowering.symbolic.strides import memory_order
 
 DATA_TYPES = {
     torch.bool: "DataType.Bool",

@@ -9,11 +9,11 @@ from fusionbackend.executors.interface import Executor, Region, is_fusible, miss
 from fusionbackend.executors.nvfuser import rewrites
 from fusionbackend.executors.nvfuser.definition import DATA_TYPES
 from fusionbackend.executors.nvfuser.region import FusionRegion
-from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.sizes import Shape, hint, product
-from fusionbackend.lowering.strides import reshape_groups
+from fusionbackend.lowering.symbolic.sizes import Shape, hint, product
+from fusionbackend.lowering.symbolic.strides import reshape_groups
 
 _NOT_IN_NVFUSER = (P.scatter, P.flip, P.strip_sums)
 # nvFuser 0.2.36 fails on a reduction that spans blocks and cannot be vectorised.

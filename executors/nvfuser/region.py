@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.interface import Executor, Region, name_after_ops
 from fusionbackend.executors.nvfuser.definition import Definition, DefinitionWriter, passed_layout
-from fusionbackend.executors.placement import Placement
-from fusionbackend.executors.plan import load_source
+from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.planning.writer import FunctionWriter
+from fusionbackend.executors.runtime.plan import load_source
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Kind, Node, Value, ancestry
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.strides import with_strides
+from fusionbackend.lowering.symbolic.strides import with_strides
 
 # nvFuser's compile time grows faster than a region's size.
 _MOST_NODES = 200

@@ -8,7 +8,7 @@ from collections.abc import Set
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
-from fusionbackend.lowering.sizes import Size
+from fusionbackend.lowering.symbolic.sizes import Size
 
 # How many ops a slice is moved past. Each is then computed once for every slice of it.
 _FURTHEST = 6

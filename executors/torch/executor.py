@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence, Set
 import torch
 from torch import Tensor
 
-from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.interface import Executor, LibraryCall, Region
-from fusionbackend.executors.placement import Placement
+from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.convolution import convolve_into, is_for_cudnn, with_biases_apart
 from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value, rewrite
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.sizes import Shape
-from fusionbackend.lowering.strides import with_strides
+from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.symbolic.strides import with_strides
 
 # Torch's kernels for these neither wait for the GPU nor draw random numbers.
 _CAPTURABLE = (P.convolution, P.convolution_backward, P.pool, P.pool_backward, P.cumsum, P.cat)

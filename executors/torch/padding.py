@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence, Set
 
-from fusionbackend.executors.layouts import natural_strides
+from fusionbackend.executors.planning.layouts import natural_strides
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir import Node, Program, Value, rewrite
-from fusionbackend.lowering.sizes import Shape, hint
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
 _MULTIPLE = 8
 # The copies pay only if each element then takes part in this many products.

@@ -10,15 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fusionbackend.executors import timing
 from fusionbackend.executors.interface import Cache, Region
-from fusionbackend.executors.triton import compiler
+from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel
-from fusionbackend.executors.triton.launcher import Launcher
-from fusionbackend.executors.triton.source import KernelSource
+from fusionbackend.executors.triton.launch import compiler
+from fusionbackend.executors.triton.launch.launcher import Launcher
+from fusionbackend.executors.tuning import timing
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.sizes import hint
+from fusionbackend.lowering.symbolic.sizes import hint
 
 # A smaller gain over the default is within the noise of a measurement.
 _LEAST_GAIN = 1.03

@@ -9,15 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
-from fusionbackend.executors.placement import Placement
-from fusionbackend.executors.triton import autotune, compiler, rewrites
-from fusionbackend.executors.triton.formulas import formula
+from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.triton import autotune, rewrites
+from fusionbackend.executors.triton.codegen.formulas import formula
+from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel, Root
-from fusionbackend.executors.triton.launcher import Launcher, launcher_for
-from fusionbackend.executors.triton.source import KernelSource
+from fusionbackend.executors.triton.launch import compiler
+from fusionbackend.executors.triton.launch.launcher import Launcher, launcher_for
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape
 
 # The processor count that kernels are planned for where there is no GPU to ask.
 _ASSUMED_PROCESSORS = 132

@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 
-from fusionbackend.executors.codegen import FunctionWriter
 from fusionbackend.executors.interface import Executor, Region, name_after_ops
-from fusionbackend.executors.placement import Placement
-from fusionbackend.executors.triton import schedule as tuning
-from fusionbackend.executors.triton.body import Body, Domain, iterated, own_domain
-from fusionbackend.executors.triton.launcher import Launcher
-from fusionbackend.executors.triton.source import KernelSource, write_kernel
+from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.planning.writer import FunctionWriter
+from fusionbackend.executors.triton.codegen import schedule as tuning
+from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain
+from fusionbackend.executors.triton.codegen.source import KernelSource, write_kernel
+from fusionbackend.executors.triton.launch.launcher import Launcher
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
-from fusionbackend.lowering.sizes import Size, hint
+from fusionbackend.lowering.symbolic.sizes import Size, hint
 
 _MOST_ROOTS = 24
 _MOST_BUFFERS = 48

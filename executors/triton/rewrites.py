@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence, Set
 
-from fusionbackend.executors.layouts import natural_strides
-from fusionbackend.executors.placement import unrolled_length
-from fusionbackend.executors.triton import schedule as tuning
+from fusionbackend.executors.planning.layouts import natural_strides
+from fusionbackend.executors.planning.placement import unrolled_length
+from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import ceil_div, exact_quotient, row_major_strides
-from fusionbackend.lowering.dtypes import highest, lowest
 from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
-from fusionbackend.lowering.sizes import Shape, Size, hint, product
-from fusionbackend.lowering.strides import memory_order
+from fusionbackend.lowering.ir.dtypes import highest, lowest
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, row_major_strides
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, product
+from fusionbackend.lowering.symbolic.strides import memory_order
 
 
 def prepare(

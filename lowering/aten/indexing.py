@@ -8,7 +8,7 @@ import torch
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, axis, lowers
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Shape, Size
+from fusionbackend.lowering.symbolic.sizes import Shape, Size
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 

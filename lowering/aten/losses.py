@@ -8,7 +8,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.activations import log_sigmoid
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, lowers
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Size
+from fusionbackend.lowering.symbolic.sizes import Size
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import maximum, mod
 from fusionbackend.lowering.aten.registry import Call, aten, axis, lowers, static
 from fusionbackend.lowering.aten.views import from_start, slice_start
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Size
+from fusionbackend.lowering.symbolic.arithmetic import maximum, mod
+from fusionbackend.lowering.symbolic.sizes import Size
 
 
 @lowers(aten.cat.default)

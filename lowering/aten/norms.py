@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import ceil_div, floor_div
 from fusionbackend.lowering.aten.registry import Call, aten, lowers
-from fusionbackend.lowering.dtypes import LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Size, hint, product
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION, compute_dtype
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div, floor_div
+from fusionbackend.lowering.symbolic.sizes import Size, hint, product
 
 # The mean of one in n of any numbers lies within sqrt(n) deviations of the mean of all. A variance taken
 # about it therefore has at most n times float32's rounding error, which float16 does not show.

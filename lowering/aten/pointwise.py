@@ -7,10 +7,10 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.registry import Call, aten, lowers
-from fusionbackend.lowering.dtypes import compute_dtype
+from fusionbackend.lowering.aten.scalars import HostFloat
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.scalars import HostFloat
-from fusionbackend.lowering.sizes import Expr
+from fusionbackend.lowering.ir.dtypes import compute_dtype
+from fusionbackend.lowering.symbolic.sizes import Expr
 from fusionbackend.lowering.unsupported import Unsupported
 
 _FLOAT_FUNCTIONS = [

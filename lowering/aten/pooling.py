@@ -6,7 +6,7 @@ from typing import Any
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.registry import Call, aten, lowers, static
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Size
+from fusionbackend.lowering.symbolic.sizes import Size
 from fusionbackend.lowering.torch_internals import OpOverload, schema_of
 
 

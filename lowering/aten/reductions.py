@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import maximum
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, axis, lowers, static
 from fusionbackend.lowering.ir import Primitive, Value
-from fusionbackend.lowering.sizes import Size, product
+from fusionbackend.lowering.symbolic.arithmetic import maximum
+from fusionbackend.lowering.symbolic.sizes import Size, product
 from fusionbackend.lowering.unsupported import Unsupported
 
 Dims = tuple[int, ...]

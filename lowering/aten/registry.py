@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.dtypes import compute_dtype
+from fusionbackend.lowering.aten.scalars import HostFloat
 from fusionbackend.lowering.ir import Builder, TensorType, Value
-from fusionbackend.lowering.scalars import HostFloat
-from fusionbackend.lowering.sizes import Expr
+from fusionbackend.lowering.ir.dtypes import compute_dtype
+from fusionbackend.lowering.symbolic.sizes import Expr
 from fusionbackend.lowering.torch_internals import OpOverload, schema_of
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 

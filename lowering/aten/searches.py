@@ -7,7 +7,7 @@ import torch
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, axis, lowers, static
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Size
+from fusionbackend.lowering.symbolic.sizes import Size
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.arithmetic import maximum, minimum, nonnegative, running_totals
 from fusionbackend.lowering.aten.registry import LOWERINGS, VIEWS, Call, aten, axis, lowers, static
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.sizes import Size, hint
+from fusionbackend.lowering.symbolic.arithmetic import maximum, minimum, nonnegative, running_totals
+from fusionbackend.lowering.symbolic.sizes import Size, hint
 from fusionbackend.lowering.torch_internals import OpOverload
 
 

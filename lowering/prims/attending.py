@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from fusionbackend.lowering import attention_kernels
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
+from fusionbackend.lowering.prims import attention_kernels
 from fusionbackend.lowering.unsupported import Unsupported
 
 # How many operands of a backward come before the query.

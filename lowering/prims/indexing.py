@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.arithmetic import within
 from fusionbackend.lowering.ir import (
     Kind,
     Node,
@@ -17,7 +16,8 @@ from fusionbackend.lowering.ir import (
     require,
     same_shape,
 )
-from fusionbackend.lowering.sizes import Shape, Size, hint
+from fusionbackend.lowering.symbolic.arithmetic import within
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint
 
 
 def _indexed_shape(x: TensorType, indices: Sequence[TensorType]) -> Shape:

@@ -18,7 +18,7 @@ from fusionbackend.lowering.ir import (
     same_shape,
     same_type,
 )
-from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape
 
 
 class Matmul(Primitive):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.arithmetic import running_totals
 from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Update, Value, require, same_type
 from fusionbackend.lowering.prims.views import replaced
-from fusionbackend.lowering.sizes import Shape, Size, total
+from fusionbackend.lowering.symbolic.arithmetic import running_totals
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, total
 
 
 def _agree_except(types: Sequence[TensorType], dim: int) -> bool:

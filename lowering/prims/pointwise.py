@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.dtypes import compute_dtype
 from fusionbackend.lowering.ir import (
     Kind,
     Node,
@@ -20,7 +19,8 @@ from fusionbackend.lowering.ir import (
     same_shape,
     same_type,
 )
-from fusionbackend.lowering.sizes import Expr
+from fusionbackend.lowering.ir.dtypes import compute_dtype
+from fusionbackend.lowering.symbolic.sizes import Expr
 
 # Takes the cotangent, the result and the operands.
 Partial = Callable[..., Value]

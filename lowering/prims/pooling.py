@@ -10,7 +10,7 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value
-from fusionbackend.lowering.sizes import Shape, product
+from fusionbackend.lowering.symbolic.sizes import Shape, product
 
 
 class Pool(Primitive):

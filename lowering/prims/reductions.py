@@ -7,7 +7,7 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
-from fusionbackend.lowering.sizes import product
+from fusionbackend.lowering.symbolic.sizes import product
 
 Dims = tuple[int, ...]
 

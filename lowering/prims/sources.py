@@ -8,8 +8,8 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Builder, Kind, Operand, Primitive, TensorType, Value, require
-from fusionbackend.lowering.philox import philox_uniform
-from fusionbackend.lowering.sizes import Expr, Shape, Size
+from fusionbackend.lowering.prims.philox import philox_uniform
+from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size
 
 
 class Constant(Primitive):

@@ -9,7 +9,7 @@ import torch
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value
 from fusionbackend.lowering.prims.pointwise import Pointwise
-from fusionbackend.lowering.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape
 
 
 class Special(Pointwise):

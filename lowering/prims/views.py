@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.arithmetic import delinearize, linearize, row_major_strides
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
-from fusionbackend.lowering.sizes import Shape, Size, hint, product
-from fusionbackend.lowering.strides import reshape_groups, reshaped_strides
+from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize, row_major_strides
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, product
+from fusionbackend.lowering.symbolic.strides import reshape_groups, reshaped_strides
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 

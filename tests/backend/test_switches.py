@@ -133,7 +133,7 @@ def test_dump_writes_every_stage_and_users_names_stay_text(triton, tmp_path):
 
 
 def test_a_fault_in_the_compiler_falls_back_with_a_warning(monkeypatch):
-    monkeypatch.setattr("fusionbackend.form.Passes", None)
+    monkeypatch.setattr("fusionbackend.runtime.compiled_program.Passes", None)
     with pytest.warns(UserWarning, match="could not compile"):
         run(lambda x: x.exp())
     assert [fallback.reason for fallback in only_graph().fallbacks] == [Reason.COMPILER_ERROR]

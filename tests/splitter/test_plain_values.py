@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
 from fusionbackend import Reason
-from fusionbackend.lowering import sizes
 from fusionbackend.lowering.ir import Builder
+from fusionbackend.lowering.symbolic import sizes
 
 
 def kinds():

@@ -1,0 +1,175 @@
+"""Gets a pass from the cache or the executors, and makes it callable."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusionbackend import extend
+from fusionbackend.compiling.compilation import Compilation
+from fusionbackend.cudagraphs import Replayer
+from fusionbackend.debugging.observers import Watched
+from fusionbackend.executors import CompiledPass, compile_pass
+from fusionbackend.executors.planning.rescue import raise_unless_executors_fault
+from fusionbackend.executors.runtime.plan import PassFunction, Plan, RescueFunction
+from fusionbackend.lowering.ir import Kind, Program
+from fusionbackend.lowering.ir.printer import format_program
+from fusionbackend.lowering.modes import KernelSettings
+from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.reporting.progress import progress
+from fusionbackend.reporting.records import PassReport, RegionReport, SubgraphReport
+
+
+class Derived(NamedTuple):
+    """A pass to compile, and whatever else its caller wants to find in the cache with it."""
+
+    program: Program
+    input_strides: Sequence[Shape | None]
+    facts: Any = None
+    # The input that each of some outputs is the new value of.
+    updates: Mapping[int, int] | None = None
+
+
+@dataclass
+class CachedPass:
+    plan: Plan
+    facts: Any
+    rescue: RescueFunction
+    report: PassReport
+    subgraph: SubgraphReport
+    compilation: Compilation
+    # Only if an observer may want to run it.
+    watched: Watched | None
+
+    def load_plainly(self) -> PassFunction:
+        return self._observable(self.plan.load(self.rescue))
+
+    def load(
+        self, foreign_inputs: Collection[int], result_count: int, leader: Replayer | None = None
+    ) -> tuple[PassFunction, Replayer | None]:
+        """The function, and what replays its CUDA graphs if it may have any."""
+        cudagraphs = self.compilation.options.cudagraphs
+        if cudagraphs == "off" or self.plan.gpu is None:
+            return self.load_plainly(), None
+        settings = (cudagraphs == "on", self.report, self._note, leader, foreign_inputs, result_count)
+        replayer = Replayer(self.plan, self.rescue, *settings)
+        return self._observable(replayer.run), replayer
+
+    def _observable(self, plain: PassFunction) -> PassFunction:
+        compilation, watched = self.compilation, self.watched
+        if watched is None:
+            return plain
+        return lambda given: (
+            compilation.observer.run(watched, plain, given) if compilation.observer else plain(given)
+        )
+
+    def _note(self, why: str) -> None:
+        if why not in self.report.without_graph:
+            self.report.without_graph.append(why)
+            self.compilation.update(self.subgraph, f"{self.report.name} without a CUDA graph: {why}")
+
+
+def cached_pass(
+    compilation: Compilation,
+    subgraph: SubgraphReport,
+    settings: KernelSettings,
+    name: str,
+    key: str,
+    derive: Callable[[], Derived],
+) -> CachedPass:
+    """`key` must decide what `derive` returns, which is then called only if the cache lacks the pass."""
+    started, options = time.perf_counter(), compilation.options
+    report = PassReport(name)
+    stem = f"subgraph{subgraph.index}/{name}" + str(len(subgraph.passes)) * name.endswith("backward")
+    subgraph.passes.append(report)
+    with settings.applied():
+        key = repr(("pass", name, key, compilation.environment()))
+
+    @settings.applied()
+    def build() -> tuple[CompiledPass, Any]:
+        with progress(f"compiling {name} of graph {compilation.report.index}, subgraph {subgraph.index}"):
+            began = time.perf_counter()
+            program, strides, facts, updates = derive()
+            derived = time.perf_counter()
+            compilation.dump(f"{stem}_ir.py", lambda: format_program(program, name))
+            on_failure = functools.partial(compilation.note_failure, subgraph, report)
+            compiled = compile_pass(
+                name, program, strides, compilation.executors, on_failure, compilation.rivals, updates
+            )
+        fusing = time.perf_counter() - derived - compiled.kernel_seconds
+        report.seconds_by_stage = {
+            "derive": derived - began,
+            "fuse": fusing,
+            "kernels": compiled.kernel_seconds,
+        }
+        return compiled, facts
+
+    is_watched = options.check or compilation.observer is not None
+    needs_ir, watched = is_watched or options.dump or options.repro, None
+    if entry := None if needs_ir or extend.is_extended() else compilation.cache.get(key):
+        plan, facts, report.regions, report.declined = entry
+        report.cached, rescue = True, _rescue_by_rebuilding(plan, lambda: build()[0])
+    else:
+        compiled, facts = build()
+        plan, rescue, rows = compiled.plan, compiled.rescue, _describe(compiled, report, compilation)
+        watched = Watched(compiled, rows) if is_watched else None
+        _dump(compiled, stem, compilation)
+        if options.repro:
+            for region in {
+                id(row): region for row, region in reversed(list(zip(rows, compiled.regions)))
+            }.values():
+                compilation.write_repro(subgraph, region)
+        if not (report.failures or extend.is_extended()):
+            compilation.cache.put(key, (plan, facts, report.regions, report.declined))
+    report.compile_seconds = time.perf_counter() - started
+    compilation.update(subgraph, str(report))
+    return CachedPass(plan, facts, rescue, report, subgraph, compilation, watched)
+
+
+def _describe(compiled: CompiledPass, report: PassReport, compilation: Compilation) -> list[RegionReport]:
+    """Fill in the report, and return the row of each region."""
+    kinds: dict[object, RegionReport] = {}
+    rows = []
+    for region in compiled.regions:
+        prims = sorted({node.prim.name for node in region.nodes if node.prim.kind is not Kind.VIEW})
+        new = RegionReport(region.executor.name, region.name, prims, count=0)
+        rows.append(kinds.setdefault((new.executor, new.name, *prims), new))
+        rows[-1].count += 1
+    report.regions = list(kinds.values())
+    for executor in compilation.executors:
+        report.declined += [f"{executor.name} declined {why}" for why in executor.declined]
+        executor.declined.clear()
+    return rows
+
+
+def _dump(compiled: CompiledPass, stem: str, compilation: Compilation) -> None:
+    compilation.dump(f"{stem}_prepared_ir.py", lambda: format_program(compiled.program, compiled.plan.name))
+    compilation.dump(f"{stem}_run.py", compiled.plan.source)
+    compilation.dump(
+        f"{stem}_kernels.py",
+        lambda: "\n\n".join(dict.fromkeys(r.source for r in compiled.regions if r.source)),
+    )
+    compilation.dump(f"{stem}_unfused.txt", lambda: "\n".join(dict.fromkeys(compiled.fusion_refusals)))
+
+
+def _rescue_by_rebuilding(plan: Plan, build: Callable[[], CompiledPass]) -> RescueFunction:
+    """The cache holds no IR, and another executor needs it to take a region over."""
+    rebuilt = functools.cache(build)
+
+    def rescue(index: int, error: Exception, operands: list[Any]) -> list[Any]:
+        raise_unless_executors_fault(error, plan.gpu)
+        if _outline(rebuilt().plan) != _outline(plan):
+            raise error
+        return rebuilt().rescue(index, error, operands)
+
+    return rescue
+
+
+def _outline(plan: Plan) -> list[object]:
+    return [
+        plan.buffers,
+        [(step.name, step.reads, list(step.allocations), step.returned) for step in plan.steps],
+    ]

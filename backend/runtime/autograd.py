@@ -1,0 +1,164 @@
+"""Joins a subgraph's forward pass and its backward passes to torch's autograd."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusionbackend.errors import FusionBackendError
+from fusionbackend.executors.runtime.plan import PassFunction
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.frontend.subgraph import Lowered
+from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order, same_layout
+from fusionbackend.lowering.unsupported import Unsupported
+from fusionbackend.runtime.expectations import SavedCheck
+from fusionbackend.runtime.stand_ins import stand_ins, without_derivative
+
+
+class _Arrangement(NamedTuple):
+    """How a cotangent lies in memory, whatever its sizes: dense, apart from stretched dimensions."""
+
+    order: tuple[int, ...]
+    stretched: tuple[int, ...] = ()
+
+    def strides(self, shape: Shape) -> Shape:
+        compact = tuple(1 if dim in self.stretched else size for dim, size in enumerate(shape))
+        return tuple(
+            0 if dim in self.stretched else s for dim, s in enumerate(dense_strides(compact, self.order))
+        )
+
+
+# How each result's cotangent lies, or None if it has none.
+_Key = tuple[_Arrangement | None, ...]
+
+
+def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
+    if not torch_internals.is_plain_tensor(cotangent):
+        cotangent = torch_internals.awaited(cotangent)
+        if torch_internals.holds_its_elements(cotangent):
+            cotangent = cotangent.as_subclass(torch.Tensor)
+        elif cotangent.layout is torch.strided and not cotangent.is_neg():
+            raise FusionBackendError(
+                f"a compiled backward cannot take a {type(cotangent).__name__} or batched gradient"
+            )
+        cotangent = cotangent.to_dense().resolve_neg()
+    if cotangent.is_contiguous():
+        return cotangent, _Arrangement(tuple(range(cotangent.dim())))
+    shape, strides = tuple(cotangent.shape), cotangent.stride()
+    stretched = tuple(dim for dim, size in enumerate(shape) if size > 1 and not strides[dim])
+    arrangement = _Arrangement(memory_order(shape, strides), stretched)
+    if same_layout(shape, strides, arrangement.strides(shape)):
+        return cotangent, arrangement
+    return cotangent.contiguous(), _Arrangement(tuple(range(cotangent.dim())))
+
+
+class Backward(NamedTuple):
+    run: PassFunction
+    # For each input, which of the pass's outputs is its gradient.
+    places: list[int | None]
+
+    def __call__(self, arguments: list[Any]) -> list[torch.Tensor | None]:
+        gradients = self.run(arguments)
+        return [None if place is None else gradients[place] for place in self.places]
+
+
+class Differentiable:
+    """Hands a forward's outputs to autograd, and compiles one backward for each set of cotangents."""
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        differentiable: Sequence[int],
+        saved: SavedCheck,
+        compile_backward: Callable[[dict[int, Shape]], Backward],
+        compile_gradient_form: Callable[[dict[int, Shape], Sequence[bool]], Backward],
+    ) -> None:
+        self.input_count = len(lowered.inputs)
+        self.result_count = len(lowered.result_strides)
+        self.constant_results = sorted(set(range(self.result_count)) - set(differentiable))
+        self.saved = saved
+        self._types = [value.type for value in lowered.program.outputs]
+        self._differentiable = differentiable
+        self._sources = [position for position, meta in enumerate(lowered.inputs) if meta.requires_grad]
+        self._compile_backward = compile_backward
+        self._compile_gradient_form = compile_gradient_form
+        self._gradient_forms: dict[object, Backward | Unsupported] = {}
+        self._backwards: dict[_Key, Backward] = {}
+        self._lock = threading.Lock()
+
+    def attach(self, arguments: list[Any], outputs: list[Any]) -> Sequence[torch.Tensor]:
+        """The results among `outputs`, with a gradient history. It empties the list."""
+        # The caller may be under no_grad, and the subgraph turn gradients back on.
+        with torch.enable_grad():
+            sources = stand_ins([arguments[position] for position in self._sources])
+            return FusedSubgraph.apply(self, (outputs, sources), *arguments)
+
+    @torch_internals.without_dynamo
+    def backward(self, ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        arguments = list(ctx.saved_tensors)
+        torch_internals.release_saved_tensors(ctx)
+        saved_count = len(arguments)
+        self.saved.fit(arguments, ctx.as_saved, ctx.sizes)
+        arrangements: list[_Arrangement | None] = [None] * self.result_count
+        for position in self._differentiable:
+            if (given := cotangents[position]) is not None:
+                cotangent, arrangements[position] = _arranged(given)
+                arguments.append(cotangent)
+        key = tuple(arrangements)
+        arguments += ctx.sizes
+        if torch.is_grad_enabled():
+            return self._backward_with_history(key, ctx.sources, arguments, saved_count)
+        return (self._backwards.get(key) or self._compile(key))(arguments)
+
+    def _backward_with_history(
+        self, key: _Key, sources: Sequence[torch.Tensor], arguments: list[Any], saved_count: int
+    ) -> list[torch.Tensor | None]:
+        cotangents = [x for x in arguments[saved_count:] if isinstance(x, torch.Tensor)]
+        with_history = tuple(cotangent.requires_grad for cotangent in cotangents)
+        with self._lock:
+            if (key, with_history) not in self._gradient_forms:
+                try:
+                    form: Backward | Unsupported = self._compile_gradient_form(
+                        self._strides(key), with_history
+                    )
+                except Unsupported as cause:
+                    form = Unsupported(cause.detail)
+                self._gradient_forms[key, with_history] = form
+        form = self._gradient_forms[key, with_history]
+        arguments[:saved_count] = (x if x is None else x.detach() for x in arguments[:saved_count])
+        if isinstance(form, Backward):
+            return form([*sources, *arguments])
+        with torch.no_grad():
+            gradients = self._compile(key)(arguments)
+        return without_derivative(form.detail, gradients, [*sources, *cotangents])
+
+    def _strides(self, key: _Key) -> dict[int, Shape]:
+        return {i: each.strides(self._types[i].shape) for i, each in enumerate(key) if each}
+
+    def _compile(self, key: _Key) -> Backward:
+        with self._lock:
+            if key not in self._backwards:
+                self._backwards[key] = self._compile_backward(self._strides(key))
+            return self._backwards[key]
+
+
+class FusedSubgraph(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, owner: Differentiable, call: tuple[list[Any], Any], *arguments: Any
+    ) -> tuple[torch.Tensor, ...]:
+        outputs, ctx.sources = call
+        results, saved = outputs[: owner.result_count], outputs[owner.result_count :]
+        outputs.clear()
+        ctx.owner, ctx.sizes = owner, arguments[owner.input_count :]
+        ctx.as_saved = owner.saved.note(saved)
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*(results[position] for position in owner.constant_results))
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return (None, None, *ctx.owner.backward(ctx, cotangents), *(None for _ in ctx.sizes))

@@ -1,0 +1,82 @@
+"""Calls a compiled subgraph as eager would behave: checks its inputs, then restores writes and views."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusionbackend.compiling.compilation import Compilation
+from fusionbackend.lowering.frontend.recording import AtenCall
+from fusionbackend.lowering.frontend.subgraph import Output, WriteBack
+from fusionbackend.lowering.ir import Origin
+from fusionbackend.lowering.symbolic.sizes import Expr, evaluate
+from fusionbackend.lowering.trees import map_leaves
+from fusionbackend.lowering.unsupported import Unsupported
+from fusionbackend.reporting.records import SubgraphReport
+from fusionbackend.runtime.assumptions import Speculation
+from fusionbackend.runtime.expectations import InputCheck
+from fusionbackend.splitter import Fallback, Subgraph
+
+
+class CompiledSubgraph:
+    def __init__(
+        self,
+        subgraph: Subgraph,
+        start: Origin,
+        eager: Callable[[], Callable[..., Any]],
+        compilation: Compilation,
+        report: SubgraphReport,
+    ) -> None:
+        assert subgraph.lowered
+        lowered = self._lowered = subgraph.lowered
+        self._start = start
+        self._eager = eager
+        self._compilation = compilation
+        self._report = report
+        self._inputs = InputCheck(lowered)
+        self._run = Speculation(subgraph, compilation, report)
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        lowered = self._lowered
+        arguments = list(args)
+        sizes = dict(zip(lowered.program.symbols, args[len(lowered.inputs) :]))
+        try:
+            self._inputs.fit(arguments, sizes)
+        except Unsupported as cause:
+            self._compilation.note_fallback(self._report, Fallback.of(cause, self._start))
+            return self._eager()(*args)
+        with torch.no_grad():
+            results = self._run(arguments)
+        for write in lowered.write_backs:
+            _write_back(write, args[write.input], results[write.result])
+        views: dict[tuple[int, AtenCall], Any] = {}
+        return [
+            _replay(output, (args if output.is_input else results)[output.position], sizes, views)
+            for output in lowered.outputs
+        ]
+
+
+def _write_back(write: WriteBack, target: torch.Tensor, new: torch.Tensor) -> None:
+    is_in_place = not new.requires_grad and new.data_ptr() == target.data_ptr() and new.numel()
+    if not is_in_place:
+        with torch.set_grad_enabled(write.with_grad):
+            (target if write.changes_version else target.data).copy_(new)
+    elif write.changes_version:
+        torch.autograd.graph.increment_version(target)
+
+
+def _replay(
+    output: Output, tensor: torch.Tensor, sizes: dict[str, int], views: dict[tuple[int, AtenCall], Any]
+) -> torch.Tensor:
+    """Take eager's views of a base again, so that they alias it as they did there."""
+    for step in output.views:
+        key = (id(tensor), step.call)
+        if key not in views:
+            args, kwargs = map_leaves(
+                (step.call.args[1:], step.call.kwargs),
+                lambda x: evaluate(x, sizes) if isinstance(x, Expr) else x,
+            )
+            with torch.set_grad_enabled(step.call.grad_enabled):
+                views[key] = tensor.data if step.hides_writes else step.op(tensor, *args, **kwargs)
+        tensor = views[key][step.result] if isinstance(views[key], list | tuple) else views[key]
+    return tensor

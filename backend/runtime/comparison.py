@@ -1,0 +1,122 @@
+"""The `check` switch: runs a subgraph's first calls beside eager and float64, and narrows any fault."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusionbackend.compiling.compilation import Compilation
+from fusionbackend.debugging import accuracy
+from fusionbackend.debugging.inspector import Inspector
+from fusionbackend.debugging.observers import RegionChecker
+from fusionbackend.errors import FusionBackendError
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.modes import Mode, mode_restored
+from fusionbackend.reporting.records import CheckReport, SubgraphReport
+from fusionbackend.splitter import origin_of
+
+CHECKED_CALLS = 2
+
+Runner = Callable[..., Sequence[Any]]
+
+
+@dataclasses.dataclass
+class Checked:
+    """Calls `compiled`. Its trials run on copies of the inputs, and put the random state back."""
+
+    compiled: Runner
+    eager: Callable[[], Runner]
+    inspector: Inspector
+    compilation: Compilation
+    report: SubgraphReport
+    # Compiles a graph with the same executors, without checks or a report.
+    quiet_backend: Callable[..., Any]
+    calls: int = 0
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self.calls >= CHECKED_CALLS or is_capturing or self._has_fault():
+            return self.compiled(*arguments)
+        self.calls += 1
+        mode, inputs = Mode.current(), [_snapshot(x) for x in arguments]
+        self._check("forward", inputs, None, mode)
+        outputs = self.compiled(*arguments)
+        cotangents: list[torch.Tensor | None] = [None] * len(outputs)
+
+        def collect(position: int, gradient: torch.Tensor | None) -> None:
+            if inputs and gradient is not None:
+                if all(each is None for each in cotangents):
+                    torch_internals.after_backward(check_backward)
+                cotangents[position] = accuracy.copy_of(gradient)
+
+        def check_backward() -> None:
+            try:
+                if not self._has_fault():
+                    self._check("backward", inputs, cotangents, mode)
+            finally:
+                inputs.clear()
+                cotangents.clear()
+
+        for position, output in enumerate(outputs):
+            if output.grad_fn and not any(output is given for given in arguments):
+                output.register_hook(functools.partial(collect, position))
+        return outputs
+
+    def _has_fault(self) -> bool:
+        return any(check.verdict == "fault" for check in self.report.checks)
+
+    def _check(
+        self, name: str, inputs: list[Any], cotangents: accuracy.Cotangents | None, mode: Mode
+    ) -> None:
+        try:
+            with mode_restored() as now, torch_internals.nested_compiles_allowed():
+                mode.switch_from(now)
+                report = self._judge(name, inputs, cotangents)
+        except FusionBackendError:
+            raise
+        except Exception as error:  # Most often, float64 does not fit in memory.
+            report = CheckReport(name, "skipped", f"{type(error).__name__}: {str(error).strip()[:200]}")
+        self.compilation.note_check(self.report, report)
+
+    def _judge(self, name: str, inputs: list[Any], cotangents: accuracy.Cotangents | None) -> CheckReport:
+        is_random = accuracy.is_random(self.eager(), inputs)
+        worst = (
+            None
+            if is_random
+            else accuracy.worst(accuracy.compare(self.compiled, self.eager(), inputs, cotangents))
+        )
+        if not is_random and not (worst and worst.is_fault):
+            return CheckReport(name, "ok", f"at worst, {worst}" if worst else "it has no results")
+        # Eager draws other random numbers, so then only single regions and ops can be compared.
+        checker, inspector = RegionChecker(), self.inspector
+        with self.compilation.watched_by(checker), accuracy.random_state_kept(inputs):
+            accuracy.results_of(self.compiled, inputs, cotangents)
+        region, values = checker.first_wrong, inspector.real_values(inputs)
+        suspects = inspector.nodes_of(region) if region else inspector.nodes
+        alone = inspector.first_wrong_alone(suspects, values, cotangents is not None, self.quiet_backend)
+        if not (worst or region or alone):
+            return CheckReport(
+                name, "ok", "it draws random numbers, so each region and each op was compared alone"
+            )
+        detail = str(worst or (f"alone, {alone[1]}" if alone else "a region differs from torch's own ops"))
+        culprits = [alone[0]] if alone else suspects or inspector.nodes
+        report = CheckReport(name, "fault", detail, region.name if region else "")
+        if alone or (region and suspects):
+            origin = origin_of(culprits[0])
+            report.op, report.file, report.line, report.module = (
+                origin.op,
+                origin.file,
+                origin.line,
+                origin.module,
+            )
+        report.repro = inspector.write_repro(f"_{name}_fault", culprits, values)
+        return report
+
+
+def _snapshot(value: Any) -> Any:
+    copy = accuracy.copy_of(value)
+    return copy.requires_grad_() if getattr(value, "requires_grad", False) else copy

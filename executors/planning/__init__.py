@@ -1,0 +1,1 @@
+"""From a program to a plan: claim, place, fuse and write."""

@@ -1,0 +1,289 @@
+"""Decides which values get a buffer, and with what strides. All others are computed where they are used."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusionbackend.executors.planning import layouts
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node, Program, Value, users_of
+from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
+from fusionbackend.lowering.symbolic.sizes import Shape, hint, product
+from fusionbackend.lowering.symbolic.strides import dense_strides, is_dense, memory_order, same_layout
+
+# The most operations that one buffer's expression may hold. It bounds kernels and recursion depth.
+_MOST_WORK = 160
+# A shared value is stored once its sources are this many times its own size.
+_REREAD_LIMIT = 1.25
+# Too slow to repeat for every element of a broadcast.
+_SLOW_OPS = {
+    *(P.exp, P.exp2, P.expm1, P.log, P.log2, P.log10, P.log1p, P.pow, P.erf, P.erfc, P.uniform),
+    *(P.sin, P.cos, P.tan, P.asin, P.acos, P.atan, P.atan2, P.sinh, P.cosh, P.tanh, P.fmod),
+    *(P.asinh, P.acosh, P.atanh, P.sigmoid),
+}
+
+
+def unrolled_length(node: Node, strides: Shape) -> int | None:
+    """The length of a reduction that is short enough to write out, given its operand's strides."""
+    if node.prim is P.strip_sums:
+        return None
+    source, dims = node.inputs[0], node.params["dims"]
+    length = product(source.shape[dim] for dim in dims)
+    innermost = [dim for dim in memory_order(source.shape, strides) if source.shape[dim] != 1][-1:]
+    limit = 4 if set(innermost) <= set(dims) else 16
+    return length if isinstance(length, int) and length <= limit else None
+
+
+@dataclass(frozen=True)
+class _Expression:
+    """What computing a value in place would take."""
+
+    # One token for each operation at each distinct coordinate.
+    work: frozenset[int]
+    # Bytes read from each buffer.
+    sources: dict[Value, int]
+    slow: bool
+
+
+class Placement:
+    def __init__(
+        self,
+        program: Program,
+        input_strides: Sequence[Shape | None],
+        is_fused: Callable[[Node], bool],
+        in_memory: Callable[[Node], Sequence[Value]] = lambda _: (),
+    ) -> None:
+        self.program = program
+        self.natural = layouts.natural_strides(program, input_strides)
+        # Strides of the values in memory. An opaque value has none.
+        self.buffers: dict[Value, Shape | None] = dict(zip(program.inputs, input_strides))
+        # Library operands and outputs that are views of a buffer.
+        self.views: dict[Value, tuple[Value, Strided]] = {}
+        # The buffers that hold nothing but an input's new value, laid out as the input is.
+        self.updates: dict[Value, Value] = {}
+        self._is_fused = is_fused
+        self._users = users_of(program)
+        self._wanted = self._wanted_strides()
+
+        for node in program.nodes:
+            if not is_fused(node) and node.prim.kind is not Kind.VIEW and node.prim is not P.copy:
+                self._place_library_call(node)
+            elif node.prim.kind is Kind.SCATTER:  # It updates its base, or else a copy of it.
+                self._place_operand(node.inputs[0], lambda _: True, any_size=True)
+                self._require(node.output, self.natural[node.inputs[0]])
+            for value in in_memory(node):
+                self._place_operand(value, lambda _: True, any_size=True)
+        for value in program.outputs:
+            if not self._chain_to(value)[0].made_by(P.copy):
+                self._require(value)
+        self._place_fused_values()
+        self._place_copies()
+
+    def allow_updates(self, inputs_by_output: Mapping[int, int]) -> None:
+        outputs = self.program.outputs
+        sharers = Counter(map(self.buffer_of, outputs))
+        for output, position in inputs_by_output.items():
+            new, old = outputs[output], self.program.inputs[position]
+            lies_alike = same_layout(old.shape, self.strides_of(new) or (), self.buffers[old] or ())
+            if lies_alike and sharers[self.buffer_of(new)] == 1:
+                self.updates[self.buffer_of(new)] = old
+
+    def roots(self) -> Iterator[Node]:
+        """The nodes that fill a buffer, in order."""
+        return (node for node in self.program.nodes if node.output in self.buffers)
+
+    def strides_of(self, value: Value) -> Shape | None:
+        return self.buffers[value] if value in self.buffers else self.views[value][1].strides
+
+    def buffer_of(self, value: Value) -> Value:
+        return value if value in self.buffers else self.views[value][0]
+
+    def unrolled_length(self, node: Node) -> int | None:
+        return unrolled_length(node, self.natural[node.inputs[0]])
+
+    def _wanted_strides(self) -> dict[Value, Shape]:
+        """The strides with which a value could be an output's buffer, or be read in its user's order."""
+        wanted: dict[Value, Shape] = {}
+        for node in reversed(self.program.nodes):
+            strides = None
+            if node.prim is P.copy and is_dense(node.output.shape, node.params["strides"]):
+                strides = node.params["strides"]
+            elif node.prim is P.broadcast and (users := self._users[node.output]):
+                reader = users[0].output
+                if users[0].prim.kind is Kind.POINTWISE:
+                    order = memory_order(reader.shape, self.natural[reader])
+                    wanted.setdefault(node.inputs[0], dense_strides(node.inputs[0].shape, order))
+            elif node.prim.kind is Kind.POINTWISE and node.output in wanted:
+                for operand in node.inputs:
+                    wanted.setdefault(operand, wanted[node.output])
+            elif node.prim.kind is Kind.VIEW and node.output in wanted:
+                strides = layouts.strides_of_source(node, wanted[node.output])
+            if strides is not None:
+                wanted[node.inputs[0]] = strides
+        return wanted
+
+    def _require(self, value: Value, strides: Shape | None = None) -> None:
+        if value in self.buffers:
+            return
+        assert value.node
+        for result in value.node.outputs:
+            chosen = strides if result is value and strides is not None else None
+            self.buffers[result] = chosen or self._wanted.get(result) or self.natural[result]
+        if not self._is_fused(value.node) and value.node.prim.kind is Kind.VIEW:
+            self._place_operand(value.node.inputs[0], lambda _: True)
+
+    def _place_library_call(self, node: Node) -> None:
+        for position, operand in enumerate(node.inputs):
+            if not operand.type.opaque:
+                preferred = self.strides_of(node.inputs[1]) if self._is_cotangent(node, position) else None
+                self._place_operand(operand, lambda x, at=position: layouts.suits(node, at, x), preferred)  # type: ignore[misc]
+        predicted = layouts.library_strides(node, [self.strides_of(operand) for operand in node.inputs])
+        for position, value in enumerate(node.outputs):
+            strides = predicted[position] if predicted else self.natural[value]
+            if node.prim is P.matmul and value in self._wanted:
+                transposed = layouts.is_matrix(Strided(value.shape, self._wanted[value])) and value.rank == 2
+                strides = self._wanted[value] if transposed else strides
+            self.buffers[value] = None if value.type.opaque else strides
+
+    def _is_cotangent(self, node: Node, position: int) -> bool:
+        """Attention's backward wants its cotangent laid out like its output."""
+        if node.prim is not P.attention_backward or position:
+            return False
+        self._place_operand(node.inputs[1], lambda _: True)
+        return True
+
+    def _chain_to(self, value: Value) -> tuple[Value, list[Node]]:
+        """The nearest buffer or computed value above `value`, and the views in between."""
+        views = []
+        while value not in self.buffers and value.node and value.node.prim.kind is Kind.VIEW:
+            views.append(value.node)
+            value = value.node.inputs[0]
+        return value, views[::-1]
+
+    def _place_operand(
+        self,
+        operand: Value,
+        suits: Callable[[Strided], bool],
+        preferred: Shape | None = None,
+        any_size: bool = False,
+    ) -> None:
+        """Make `operand` a view of a buffer, storing as little as possible."""
+        if operand in self.buffers or operand in self.views:
+            return
+        base, views = self._chain_to(operand)
+        if base.made_by(P.copy):
+            self._place_copy(base)
+        for start, stored in enumerate([base, *(view.output for view in views)]):
+            if not (any_size or stored in self.buffers) and hint(stored.numel) > 4 * hint(operand.numel):
+                continue
+            for strides in self._stride_choices(stored, views[start:], preferred):
+                layout = P.viewed(Strided(stored.shape, strides), views[start:])
+                if layout and suits(layout):
+                    self._require(stored, strides)
+                    if stored is not operand:
+                        self.views[operand] = (stored, layout)
+                    return
+        self._require(operand, row_major_strides(operand.shape))
+
+    def _stride_choices(self, value: Value, views: list[Node], preferred: Shape | None) -> list[Shape]:
+        if value in self.buffers:
+            choices = [self.buffers[value]]
+        else:
+            for view in reversed(views):
+                preferred = preferred and layouts.strides_of_source(view, preferred)
+            contiguous: Shape | None = row_major_strides(views[-1].output.shape if views else value.shape)
+            for view in reversed(views):
+                contiguous = contiguous and layouts.strides_of_source(view, contiguous)
+            choices = [preferred, self._wanted.get(value), self.natural[value], contiguous]
+            choices.append(row_major_strides(value.shape))
+        return [strides for strides in choices if strides is not None]
+
+    def _place_fused_values(self) -> None:
+        consumers: dict[Value, int] = {}
+        stretch: dict[Value, int] = {}
+        for node in reversed(self.program.nodes):
+            for value in node.outputs:
+                users = self._users[value]
+                views = [u.output for u in users if u.prim.kind is Kind.VIEW and u.output not in self.buffers]
+                consumers[value] = len(users) - len(views) + sum(consumers[view] for view in views)
+                stretch[value] = max([hint(value.numel), *(stretch[view] for view in views)])
+
+        expressions: dict[Value, _Expression] = {}
+        for node in self.program.nodes:
+            if node.output in self.buffers or not (self._is_fused(node) or node.prim.kind is Kind.VIEW):
+                continue
+            repeats = self.unrolled_length(node) if node.prim.kind is Kind.REDUCTION else 1
+            if repeats is None:
+                self._require(node.output)
+            elif node.prim is not P.copy:
+                expression = self._expression(node, repeats, expressions)
+                value = node.output
+                if self._is_worth_storing(value, expression, consumers[value], stretch[value]):
+                    self._require(value)
+                else:
+                    expressions.update(dict.fromkeys(node.outputs, expression))
+
+    def _expression(self, node: Node, repeats: int, known: dict[Value, _Expression]) -> _Expression:
+        work = {id(node)}
+        sources: dict[Value, int] = {}
+        slow = node.prim in _SLOW_OPS or repeats > 1
+        reach = hint(node.output.numel) * repeats
+        for position, operand in enumerate(node.inputs):
+            part = known.get(operand) or _Expression(
+                frozenset([id(operand)]), {operand: operand.likely_bytes}, False
+            )
+            if node.prim.kind is Kind.POINTWISE:
+                work |= part.work
+            else:
+                work.update(
+                    hash((token, id(node), position, i)) for token in part.work for i in range(repeats)
+                )
+            for source, size in part.sources.items():
+                sources[source] = max(sources.get(source, 0), min(size, reach * source.dtype.itemsize))
+            slow |= part.slow
+        return _Expression(frozenset(work), sources, slow)
+
+    def _is_worth_storing(self, value: Value, expression: _Expression, consumers: int, stretch: int) -> bool:
+        assert value.node
+        if value.node.prim.kind is Kind.VIEW:
+            return len(expression.work) > 2 * _MOST_WORK and self._is_fused(value.node)
+        if len(expression.work) > _MOST_WORK or (expression.slow and stretch >= 4 * hint(value.numel)):
+            return True
+        return consumers > 1 and sum(expression.sources.values()) > _REREAD_LIMIT * value.likely_bytes
+
+    def _place_copies(self) -> None:
+        """An output needs no copy if it can be a view of a fresh buffer that no other output has taken."""
+        taken = set(self.program.inputs)
+        chains = {value: self._chain_to(value) for value in self.program.outputs}
+        outputs = {base for base, _ in chains.values()}
+        for node in self.program.nodes:
+            if node.prim is not P.copy or node.output in self.buffers:
+                continue
+            value, strides = node.output, node.params["strides"]
+            base, views = self._chain_to(node.inputs[0])
+            held = self.buffers.get(base)
+            layout = None if held is None else P.viewed(Strided(base.shape, held), views)
+            whole = layout is not None and base.numel == value.numel and layout.offset == 0
+            if (
+                layout
+                and whole
+                and value in outputs
+                and base not in taken
+                and same_layout(value.shape, layout.strides, strides)
+            ):
+                taken.add(base)
+                self.views[value] = (base, Strided(value.shape, strides))
+            else:
+                self._place_copy(value)
+        for value, (base, views) in chains.items():
+            if views:
+                layout = P.viewed(Strided(base.shape, self.strides_of(base) or ()), views)
+                assert layout
+                self.views[value] = (self.buffer_of(base), layout)
+
+    def _place_copy(self, value: Value) -> None:
+        assert value.node
+        self.buffers[value] = value.node.params["strides"]
+        if not self._is_fused(value.node):
+            self._place_operand(value.node.inputs[0], lambda _: True)

@@ -1,0 +1,246 @@
+"""Collects the statements that regions emit into a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusionbackend.executors.interface import Region
+from fusionbackend.executors.planning.cost import moved_bytes, picoseconds
+from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.runtime.plan import RUNTIME_NAMES, Buffer, Plan, Step
+from fusionbackend.lowering.ir import Kind, Value
+from fusionbackend.lowering.ir.printer import format_origin
+from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.symbolic.sizes import Atom, Expr, Shape, render
+from fusionbackend.lowering.symbolic.strides import is_dense, same_layout
+
+
+class Attempt(NamedTuple):
+    """A launch that another executor may have to take over."""
+
+    region: Region
+    results: Sequence[Value]
+
+
+class FunctionWriter:
+    def __init__(self, placement: Placement, regions: Sequence[Region]) -> None:
+        self.placement = placement
+        self.attempts: list[Attempt] = []
+        # What each region has put in a buffer.
+        self.results: list[list[Value]] = []
+        self._regions = regions
+        program = placement.program
+        self._last_reader = {buffer: index for index, region in enumerate(regions) for buffer in region.reads}
+        self._returned = {placement.buffer_of(value) for value in program.outputs}
+        self._steps: list[Step] = []
+        self._preamble: dict[str, str] = {}
+        self._names = {value: f"a{index}" for index, value in enumerate(program.inputs)}
+        # How each variable's tensor was made. A value that takes its memory over may see it otherwise.
+        self._buffers = {
+            name: Buffer(value.shape, strides, value.dtype)
+            for value, name in self._names.items()
+            if (strides := placement.buffers[value]) is not None
+        }
+        self._reshaped: set[Value] = set()
+        self._taken: set[Value] = set()
+        self._objects: dict[str, Any] = {}
+        self._sums: dict[Atom, str] = {}
+        self._bound: dict[Any, str] = {}
+        devices = (value.device for value in placement.buffers)
+        self.gpu = next((device for device in devices if device.type == "cuda"), None)
+
+    def line(self, text: str) -> None:
+        self._steps[-1].lines.append(text)
+
+    def once(self, source: str, stem: str) -> str:
+        """The name of a value that is worked out once, at the start of each call."""
+        return self._preamble.setdefault(source, f"{stem}_{len(self._preamble)}")
+
+    def bind(self, target: Any, stem: str) -> str:
+        """The name under which the function sees an object, which must be one that pickle can store."""
+        if target not in self._bound:
+            is_taken = stem in self._objects or stem in RUNTIME_NAMES
+            self._bound[target] = f"{stem}_{len(self._bound)}" if is_taken else stem
+            self._objects[self._bound[target]] = target
+        return self._bound[target]
+
+    def literal(self, value: Any) -> str:
+        """Source for a size, a setting or a tuple of them."""
+        if isinstance(value, tuple):
+            return f"({', '.join(map(self.literal, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, Expr):
+            source = render(value, self._atom)
+            return source if source.isidentifier() else self.once(source, "size")
+        if isinstance(value, torch.device):
+            return self.once(f"torch.device({str(value)!r})", value.type)
+        if isinstance(value, float):
+            return repr(value) if value - value == 0 else f"float('{value}')"
+        if value is None or isinstance(value, int | str | torch.dtype):
+            return repr(value)
+        return self.bind(value, "data")
+
+    def _atom(self, atom: Atom) -> str:
+        """Sums share their halves, which are therefore worked out once."""
+        if atom.op == "+" and atom not in self._sums:
+            self._sums[atom] = self.once(" + ".join(map(self.literal, atom.args)), "size")
+        return self._sums.get(atom, atom.text)
+
+    def name(self, buffer: Value) -> str:
+        """A tensor that starts at the buffer's address. For one of its shape too, use `operand`."""
+        return self._names.setdefault(buffer, f"t{len(self._names)}")
+
+    def view(self, buffer: Value, layout: Strided) -> str:
+        return f"view({self.name(buffer)}, {', '.join(map(self.literal, layout))})"
+
+    def operand(self, value: Value) -> str:
+        """Source for a tensor that is a buffer or a view of one."""
+        if value in self._reshaped:
+            return self.view(value, Strided(value.shape, self._strides(value)))
+        is_buffer = value in self.placement.buffers
+        return self.name(value) if is_buffer else self.view(*self.placement.views[value])
+
+    def allocate(self, buffer: Value, layout: Strided | None = None) -> str:
+        """`layout` is for an opaque value, which has none in the plan."""
+        shape, strides, _ = layout or Strided(buffer.shape, self._strides(buffer))
+        name, arguments = self.name(buffer), f"{self.literal(shape)}, {self.literal(strides)}"
+        if buffer.device == self.gpu:
+            call = f"empty_on_gpu({arguments}, {buffer.dtype})"
+        else:
+            options = f"dtype={buffer.dtype}, device={self.literal(buffer.device)}"
+            call = f"torch.empty_strided({arguments}, {options})"
+        self._buffers[name] = Buffer(shape, strides, buffer.dtype)
+        self._steps[-1].allocations[name] = f"{name} = {call}"
+        return name
+
+    def leave_out(self, value: Value) -> str:
+        """An opaque result that this call has no use for."""
+        name = self.name(value)
+        self._steps[-1].allocations[name] = f"{name} = None"
+        return name
+
+    def take_over(self, result: Value, source: Value) -> bool:
+        """Give `result` the memory of `source`, if that fits and nothing will read it after this step."""
+        is_update = self.placement.updates.get(result) is source
+        if (source.node is None and not is_update) or source in self._returned or source in self._taken:
+            return False
+        if source.type.opaque or self._last_reader.get(source, -1) >= len(self._steps):
+            return False
+        if (source.numel, source.dtype, source.device) != (result.numel, result.dtype, result.device):
+            return False
+        if not all(is_dense(value.shape, self._strides(value)) for value in (source, result)):
+            return False
+        name = self.name(source)
+        if self._buffers[name][:2] != (result.shape, self._strides(result)):
+            if result in self._returned and not is_update:
+                return False
+            self._reshaped.add(result)
+        self._taken.add(source)
+        if name not in self._steps[-1].reads:
+            self._steps[-1].reads.append(name)
+        self._names[result] = name
+        return True
+
+    def continue_in(self, result: Value, base: Value) -> bool:
+        """Take over the memory of `base`, if it then holds the same elements in the same places."""
+        placement = self.placement
+        lies_alike = same_layout(base.shape, placement.strides_of(base) or (), self._strides(result))
+        return lies_alike and self.take_over(result, placement.buffer_of(base))
+
+    def start_from(self, result: Value, base: Value, may_overwrite: bool) -> None:
+        """Give `result` the elements of `base`, without a copy if that can be."""
+        if not (may_overwrite and self.continue_in(result, base)):
+            self.line(f"{self.allocate(result)}.copy_({self.operand(base)})")
+
+    def receive(self, results: Iterable[Value]) -> str:
+        """The target of an assignment from a call that allocates its own results."""
+        names = []
+        for value in results:
+            names.append(self.name(value))
+            if (strides := self.placement.buffers[value]) is not None:
+                self._buffers[names[-1]] = Buffer(value.shape, strides, value.dtype)
+        self._steps[-1].returned += names
+        return ", ".join(names)
+
+    def stream(self, device: torch.device) -> str:
+        return self.once(f"current_stream({device.index})", "stream") if device.type == "cuda" else "None"
+
+    def attempt(
+        self,
+        region: Region,
+        function: Any,
+        stem: str,
+        arguments: str,
+        results: Sequence[Value],
+        returned: bool = False,
+    ) -> None:
+        """Call `function`, which fills `results` or returns them. If it fails, `rescue` computes them."""
+        name = self.bind(function, stem)
+        statement = (f"[{self.receive(results)}] = " if returned else "") + f"{name}({arguments})"
+        device = results[0].device
+        if device.type == "cuda" and device != self.gpu:
+            self.line("try:")
+            self.line(f"    with torch.cuda.device({device.index}): {statement}")
+        else:
+            self.line(f"try: {statement}")
+        inputs = ", ".join([*map(self.operand, region.reads), *self.placement.program.symbols])
+        call = f"rescue({len(self.attempts)}, {name!r}, error, [{inputs}])"
+        self.line(f"except Exception as error: [{', '.join(map(self.name, results))}] = {call}")
+        self.attempts.append(Attempt(region, results))
+
+    def write(self, name: str) -> Plan:
+        placement, program = self.placement, self.placement.program
+        for region in self._regions:
+            self._write_step(region)
+        values = set(program.outputs)
+        outputs = [(self._output(x, values), self.name(placement.buffer_of(x))) for x in program.outputs]
+        alive = {buffer for _, buffer in outputs}
+        for step in reversed(self._steps):
+            touched = dict.fromkeys([*step.reads, *step.made])
+            step.released = [buffer for buffer in touched if buffer not in alive]
+            alive.update(touched)
+        return Plan(
+            name,
+            [self._names[value] for value in program.inputs],
+            program.symbols,
+            [f"{target} = {source}" for source, target in self._preamble.items()],
+            self._steps,
+            outputs,
+            [placement.strides_of(value) for value in program.outputs],
+            self._buffers,
+            self._objects,
+            self.gpu,
+            any(node.origin.checkpoint > 0 for node in program.nodes),
+        )
+
+    def _write_step(self, region: Region) -> None:
+        reads, operands = (list(map(each, region.reads)) for each in (self.name, self.operand))
+        moved = moved_bytes(region)
+        step = Step(region.name, reads, picoseconds(region, moved), moved, operands)
+        self._steps.append(step)
+        origins = [node.origin for node in region.roots if node.prim.kind is not Kind.VIEW]
+        if origins and (place := format_origin(origins[0])):
+            self.line(f"# {place}")
+        region.emit(self)
+        made = (value for root in region.roots for value in root.outputs)
+        self.results.append([value for value in made if value in self._names and not value.type.opaque])
+        step.results = list(map(self.operand, self.results[-1]))
+        if any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):
+            step.obstacle = "it uses a value from another device"
+        elif step.returned and not region.is_capturable:
+            step.obstacle = "its library allocates the results"
+
+    def _strides(self, buffer: Value) -> Shape:
+        strides = self.placement.buffers[buffer]
+        assert strides is not None
+        return strides
+
+    def _output(self, value: Value, outputs: set[Value]) -> str:
+        buffer = self.placement.buffer_of(value)
+        if buffer is value or buffer not in outputs:
+            return self.operand(value)
+        # The buffer is saved for backward too. A shared version counter makes a write to it an error.
+        shape, strides, _ = map(self.literal, self.placement.views[value][1])
+        return f"{self.name(buffer)}.as_strided({shape}, {strides}).detach()"

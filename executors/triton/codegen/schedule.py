@@ -1,0 +1,168 @@
+"""Every tuning heuristic: how a domain is cut into tiles and programs. None affects results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fusionbackend.executors.triton.codegen.body import Body, Domain
+from fusionbackend.executors.triton.codegen.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, linear_form
+from fusionbackend.lowering.symbolic.sizes import Size, as_atom, atoms_of, hint, symbols_of
+
+# The longest row that is held in registers.
+_LONGEST_HELD_ROW = 16384
+# How many float32 column sums a program can keep next to a held row.
+_MOST_PARTIAL_SUMS = 16384
+# Elements in an elementwise tile: with four warps, 16 bytes of bfloat16 for each thread.
+_TILE = 1024
+# Elements of a reduction that is over too soon for the width of its loads to matter.
+_MOST_UNVECTORISED = 1 << 21
+# How many rows of a strip are being loaded at once.
+STRIP_STAGES = 3
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A program takes one tile. If `looped` it walks along its rows, and with `strips` down its columns."""
+
+    domain: Domain
+    row_block: int
+    column_block: int
+    warps: int
+    looped: bool = False
+    strips: int = 0
+    vectorised: bool = True
+
+    @property
+    def column_tiles(self) -> Size:
+        return 1 if self.looped else ceil_div(self.domain.columns, self.column_block)
+
+    @property
+    def programs(self) -> Size:
+        return (self.strips or ceil_div(self.domain.rows, self.row_block)) * self.column_tiles
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def can_hold_row(columns: Size, partial_sums: int = 0) -> bool:
+    if not isinstance(columns, int):
+        return False
+    return columns <= _LONGEST_HELD_ROW and partial_sums * _power_of_two(columns) <= _MOST_PARTIAL_SUMS
+
+
+def strip_count(rows: int, columns: int, processors: int) -> int:
+    """More strips keep more loads in flight, and make more partial sums to write and read."""
+    per_processor = 4 if columns <= 2048 else 2 if columns <= 3072 else 1
+    wanted = processors * per_processor * 8192 // max(columns, 8192)
+    return _clamp(rows // 4, 2, max(wanted, 2))
+
+
+def split_count(rows: int, columns: int, processors: int) -> int:
+    """Into how many parts to cut the rows of a reduction that has too few to fill the GPU."""
+    if rows >= processors or columns < 32768:
+        return 1
+    return _power_of_two(min(columns // 4096, 8 * processors // max(rows, 1)) // 2 + 1)
+
+
+def copy_count(updates_per_element: int) -> int:
+    """Over how many copies of its table to spread a scatter-add."""
+    return min(updates_per_element // 32, 256) if updates_per_element >= 1024 else 1
+
+
+def _column_block(columns: int, most: int) -> int:
+    """The widest block that wastes few lanes on the last tile of a row."""
+    block = min(_power_of_two(columns), most)
+    while block > 16 and -columns % block > columns // 8:
+        block //= 2
+    return block
+
+
+def elementwise_domain(flat: Body) -> Domain:
+    """Cut a flat range into rows where its indices divide, so that a division is paid once a row."""
+    count = flat.domain.columns
+    offsets = [offset for _, offset in flat.loads] + [store.offset for store in flat.stores]
+    offsets += [index for term in reachable(s.value for s in flat.stores) for index in _indices_of(term)]
+    divisors = {
+        atom.args[1]
+        for offset in offsets
+        for atom in atoms_of(offset)
+        if atom.is_index and atom.op != "symbol" and (inner := as_atom(atom.args[0])) and inner.text == COLUMN
+    }
+    for columns in sorted(divisors, key=lambda size: (hint(size), str(size))):
+        rows, likely = exact_quotient(count, columns), hint(columns)
+        if rows is not None and likely >= 16 and -likely % _column_block(likely, _TILE) <= likely // 3:
+            return Domain(rows, columns)
+    return flat.domain
+
+
+def _indices_of(term: Term) -> Sequence[Size]:
+    return [term.data] if term.op == "index" else term.data[:1] if term.op in ("below", "at_least") else []
+
+
+def _transposed_share(body: Body) -> float:
+    """The share of the bytes accessed whose neighbours lie in the next row, not the next column."""
+    across = along = 0
+    for buffer, offset in [*body.loads, *((store.buffer, store.offset) for store in body.stores)]:
+        if {ROW, COLUMN} <= symbols_of(offset):
+            units = [a for a, step in linear_form(offset)[0].items() if step == 1]
+            by_row = any(ROW in symbols_of(a.args[0]) if a.args else a.text == ROW for a in units)
+            by_column = any(COLUMN in symbols_of(a.args[0]) if a.args else a.text == COLUMN for a in units)
+            across += buffer.likely_bytes * (by_row and not by_column)
+            along += buffer.likely_bytes * by_column
+    return across / max(across + along, 1)
+
+
+def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
+    domain = body.domain
+    rows, columns = hint(domain.rows), max(hint(domain.columns), 1)
+    most_rows = _power_of_two(rows)
+    reduces_rows = any(term.op in REDUCTIONS for term in reachable(store.value for store in body.stores))
+    transposed = _transposed_share(body)
+
+    if not reduces_rows:
+        if transposed > 0.05 and not strips:
+            width = _column_block(columns, 64)
+            return Schedule(domain, min(4096 // width, most_rows), width, warps=8)
+        tile = _clamp(_power_of_two(rows * columns // processors), 128, _TILE)
+        width = _column_block(columns, tile)
+        height = min(tile // width, most_rows)
+        return Schedule(domain, height, width, _clamp(height * width // 128, 1, 4), strips=strips)
+
+    width = _power_of_two(columns)
+    if transposed > 0.5 and not strips:
+        height = min(_clamp(_power_of_two(rows // (2 * processors)), 8, 128), most_rows)
+        block = min(width, 4096 // height)
+        looped = block < width or not isinstance(domain.columns, int)
+        # Triton 3.6 can fail to reconcile vector loads with several results, and little data gains little.
+        vectorised = len(body.stores) <= 2 or rows * columns > _MOST_UNVECTORISED
+        warps = _clamp(height * block // 512, 1, 8)
+        return Schedule(domain, height, block, warps, looped, vectorised=vectorised)
+
+    looped = not can_hold_row(domain.columns)
+    width = _clamp(width, 64, 2048) if looped else width
+    height = 1 if width > 512 else _clamp(_power_of_two(rows // (4 * processors)), 1, _TILE // width)
+    warps = _clamp(height * width // (256 if looped or width <= 1024 else 512), 1, 8 if width <= 8192 else 16)
+    return Schedule(domain, min(height, most_rows), width, warps, looped, strips)
+
+
+def neighbours(schedule: Schedule) -> list[Schedule]:
+    """What autotuning tries besides: other counts of warps, and tiles of half or twice the size."""
+    rows, columns = schedule.row_block, schedule.column_block
+    tiles = [(rows, columns)]
+    # A block that spans the row may be holding it for a reduction.
+    if schedule.looped or columns < hint(schedule.domain.columns):
+        tiles += [(rows, columns * 2), (rows, columns // 2)]
+    elif 2 * rows <= hint(schedule.domain.rows):
+        tiles += [(rows * 2, columns), (rows // 2, columns)]
+    candidates = (
+        replace(schedule, row_block=height, column_block=width, warps=warps)
+        for height, width in tiles
+        for warps in (schedule.warps // 2, schedule.warps, schedule.warps * 2)
+        if 1 <= warps <= 32 and 32 * warps <= height * width <= 32 * 64 * warps
+    )
+    return [each for each in candidates if each != schedule]

@@ -1,0 +1,1 @@
+"""Compiling and launching Triton source."""

@@ -1,0 +1,114 @@
+"""Picks the compiled variant of a kernel that fits a call's pointers and sizes, and launches it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusionbackend.executors.interface import Cache
+from fusionbackend.executors.triton.codegen.source import KernelCode
+from fusionbackend.executors.triton.launch import compiler
+from fusionbackend.executors.triton.launch.driver import Binary, LoadedKernel
+
+Traits = tuple[bool, ...]
+# The traits of a call, and the positions of its pointers that are not aligned.
+Variant = tuple[Traits, tuple[int, ...]]
+
+
+class Launcher:
+    """Launches on the CPU, in Triton's interpreter."""
+
+    def __init__(
+        self, code: KernelCode, name: str, traits: Traits, device: torch.device, cache: Cache
+    ) -> None:
+        self._code = code
+        self._name = name
+        # The traits of a kernel whose sizes are all constants.
+        self._traits = traits
+        self._device = device
+        self._cache = cache
+        self._binaries: dict[Variant, Binary] = {}
+        self._loaded: dict[Variant, LoadedKernel] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        definition = (self._code, self._name, self._traits, self._device, self._cache)
+        return launcher_for, definition, (dict(self._binaries),)
+
+    def __setstate__(self, state: tuple[dict[Variant, Binary]]) -> None:
+        self._binaries.update(*state)
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        return compiler.define(self._code, self._name)
+
+    def prepare(self, traits: Traits) -> None:
+        """Do ahead of time what the first launch with these traits would."""
+
+    def __call__(
+        self,
+        stream: int,
+        programs: int,
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[float] = (),
+        traits: Traits | None = None,
+    ) -> None:
+        if programs:
+            self._function[(programs,)](*tensors, *scalars, compiler.index_type((traits or self._traits)[0]))
+
+
+class GpuLauncher(Launcher):
+    def prepare(self, traits: Traits, unaligned: tuple[int, ...] = ()) -> None:
+        variant = (traits, unaligned)
+        if variant not in self._binaries:
+            self._binaries[variant] = self._binary(variant)
+        if variant not in self._loaded:
+            types = [type for _, type in self._code.parameters]
+            self._loaded[variant] = LoadedKernel(self._binaries[variant], self._device.index, types)
+
+    def _binary(self, variant: Variant) -> Binary:
+        card: Any = torch.cuda.get_device_properties(self._device)
+        capability, limit = 10 * card.major + card.minor, card.shared_memory_per_block_optin
+        key = repr(("kernel", compiler.version(), capability, limit, self._name, self._code, variant))
+        if (binary := self._cache.get(key)) is None:
+            compiled = compiler.compile_kernel(self._function, self._code, capability, *variant, limit)
+            binary = Binary(compiled.kernel, compiled.name, self._code.warps, compiled.metadata.shared)
+            self._cache.put(key, binary)
+        return binary
+
+    def __call__(
+        self,
+        stream: int,
+        programs: int,
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[float] = (),
+        traits: Traits | None = None,
+    ) -> None:
+        if not programs:
+            return
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        unaligned: tuple[int, ...] = ()
+        if functools.reduce(operator.or_, addresses) & 15:
+            unaligned = tuple(position for position, address in enumerate(addresses) if address & 15)
+        variant = (traits or self._traits, unaligned)
+        kernel = self._loaded.get(variant)
+        if kernel is None:
+            with compiler.without_tritons_cache():
+                self.prepare(*variant)
+            kernel = self._loaded[variant]
+        kernel.launch(stream, programs, (*addresses, *scalars))
+
+
+_launchers: dict[tuple[KernelCode, torch.device, Traits], Launcher] = {}
+
+
+def launcher_for(code: KernelCode, name: str, traits: Traits, device: torch.device, cache: Cache) -> Launcher:
+    """Equal kernels share their compiled code, across layers, passes and graphs."""
+    key = (code, device, traits)
+    if key not in _launchers:
+        kind = GpuLauncher if device.type == "cuda" else Launcher
+        _launchers[key] = kind(code, name, traits, device, cache)
+    return _launchers[key]

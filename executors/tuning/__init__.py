@@ -1,0 +1,1 @@
+"""Timing regions, for `max-autotune`."""

@@ -1,0 +1,129 @@
+"""Turns torch's symbolic numbers into the IR's sizes and into computations on the host."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.ir import Builder, TensorType, Value
+from fusionbackend.lowering.symbolic import arithmetic
+from fusionbackend.lowering.symbolic.sizes import Size, product, symbol, total
+from fusionbackend.lowering.unsupported import Reason, Unsupported
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+HOST_FLOAT = TensorType((), torch.float64, torch.device("cpu"))
+
+
+@dataclass(frozen=True)
+class HostFloat:
+    """A Python float that may change between calls, as a tree of operations.
+
+    A leaf is a number, a size, or the name of a float that Dynamo passes in a 0-d CPU tensor.
+    """
+
+    op: Callable[..., Value] | None
+    args: tuple[Any, ...]
+
+    def build(self, builder: Builder, named: Callable[[str], Value]) -> Value:
+        if self.op:
+            return self.op(*(arg.build(builder, named) for arg in self.args))
+        (leaf,) = self.args
+        return named(leaf) if isinstance(leaf, str) else P.full(builder, leaf, HOST_FLOAT)
+
+
+_FLOAT_OPS: Mapping[str, Callable[..., Value]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloatTrueDiv": P.div,
+    "IntTrueDiv": P.div,
+    "Pow": P.pow,
+    "FloatPow": P.pow,
+    "Max": P.maximum,
+    "Min": P.minimum,
+    "Abs": P.abs,
+    **{f"OpaqueUnaryFn_{name}": getattr(P, name) for name in ("sqrt", "exp", "log", "log2", "sin", "cos")},
+}
+
+
+class ScalarTable:
+    """Converts one graph's symbolic numbers, and remembers the way back for sizes."""
+
+    def __init__(self) -> None:
+        # The symbols that the graph's inputs determine. Any other depends on data.
+        self.bound: set[str] = set()
+        self._sizes: dict[Any, Size] = {}
+        self._originals: dict[Size, torch.SymInt] = {}
+
+    def is_known(self, value: Any) -> bool:
+        """Whether a symbolic number follows from the graph's inputs."""
+        return all(s.name in self.bound for s in torch_internals.expression_of(value).free_symbols)
+
+    def convert(self, value: Any) -> Any:
+        """`value` without torch's symbolic types."""
+        if not isinstance(value, SYMBOLIC):
+            return value
+        if not self.is_known(value):
+            raise Unsupported("uses a size or number that depends on data", Reason.DATA_DEPENDENT)
+        expression = torch_internals.expression_of(value)
+        if isinstance(value, torch.SymInt):
+            size = self._size(expression, value)
+            self._originals.setdefault(size, value)
+            return size
+        if isinstance(value, torch.SymFloat):
+            return float(expression) if expression.is_number else self._float(expression, value)
+        if expression.free_symbols:
+            raise Unsupported("uses a condition on sizes as a value")
+        return bool(expression)
+
+    def original(self, size: Size) -> int | torch.SymInt:
+        return size if isinstance(size, int) else self._originals[size]
+
+    def _size(self, expression: Any, owner: Any) -> Size:
+        if expression not in self._sizes:
+            self._sizes[expression] = self._new_size(expression, owner)
+        return self._sizes[expression]
+
+    def _new_size(self, expression: Any, owner: Any) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol and expression.is_integer:
+            seen, low = torch_internals.symbol_facts(owner, expression)
+            if seen is not None:
+                return symbol(expression.name, seen, low)
+        name = type(expression).__name__
+        args = [self._size(arg, owner) for arg in expression.args]
+        if name == "Add":
+            return total(args)
+        if name == "Mul":
+            return product(args)
+        if name in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] >= 0:
+            return product([args[0]] * args[1])
+        if name in ("Max", "Min"):
+            return functools.reduce(arithmetic.maximum if name == "Max" else arithmetic.minimum, args)
+        if name in ("FloorDiv", "CleanDiv") and arithmetic.nonnegative(args[1]):
+            return arithmetic.floor_div(*args)
+        if name in ("Mod", "PythonMod") and arithmetic.nonnegative(args[1]):
+            return arithmetic.mod(*args)
+        raise Unsupported(f"uses the size expression {expression}")
+
+    def _float(self, expression: Any, owner: Any) -> HostFloat:
+        name = type(expression).__name__
+        if expression.is_number:
+            return HostFloat(None, (float(expression),))
+        if name == "ToFloat":
+            return self._float(expression.args[0], owner)
+        if expression.is_integer:
+            return HostFloat(None, (self._size(expression, owner),))
+        if expression.is_Symbol:
+            return HostFloat(None, (expression.name,))
+        if name not in _FLOAT_OPS:
+            raise Unsupported(f"uses the float expression {expression}")
+        op, args = _FLOAT_OPS[name], [self._float(arg, owner) for arg in expression.args]
+        if len(args) == 1:
+            return HostFloat(op, (args[0],))
+        return functools.reduce(lambda a, b: HostFloat(op, (a, b)), args)

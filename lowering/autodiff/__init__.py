@@ -1,0 +1,1 @@
+"""VJP, the forward and backward passes, what to save, and second derivatives."""

@@ -1,0 +1,1 @@
+"""From Dynamo's nodes to a program: recording, views and writes, subgraphs."""

@@ -1,0 +1,92 @@
+"""Functions that torch traces differently from how it runs them, restated as eager has them."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.frontend import attention_choice
+from fusionbackend.lowering.torch_internals import OpOverload
+
+aten = torch.ops.aten
+
+_SCATTERS_INTO_VIEWS = (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)
+# Their fake kernels chain several ops, and the last of those decides the layout.
+_ELEMENTWISE = (aten.copysign, aten.div, aten.floor_divide, aten.xlogy, aten.special_xlog1py)
+# Their results are channels-last if the input looks it, and otherwise contiguous.
+_FOLLOW_FORMAT = (aten.channel_shuffle,)
+_FOLLOW_FORMAT_ON_CPU = (
+    *(aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d),
+    *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training),
+)
+
+
+def _dropout(function: Callable[..., Any], flag: str) -> Callable[..., Any]:
+    """With nothing to drop eager returns the input itself, so a later write reaches it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("input", "p", flag), args)) | kwargs
+        is_idle = not given.get(flag, True) or torch_internals.is_provable(given.get("p", 0.5) == 0)
+        return given["input"] if is_idle else function(*args, **kwargs)
+
+    return call
+
+
+def _interpolate(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *rest: Any, **named: Any
+) -> Tensor:
+    """Where rounding leaves a side unchanged or doubled, each kernel ignores the factor in its own way."""
+    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor]
+    is_fractional = any(isinstance(factor, float) and not factor.is_integer() for factor in factors)
+    with torch_internals.without_python_decompositions() if is_fractional else contextlib.nullcontext():
+        result = F.interpolate(input, size, scale_factor, mode, *rest, **named)
+    if mode == "area":
+        return result
+    return result.contiguous(memory_format=torch_internals.suggested_memory_format(input))
+
+
+def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
+    """Looking each class up makes one that is out of range an error."""
+    if torch_internals.is_provable(num_classes == -1) or input.dtype is not torch.int64:
+        return F.one_hot(input, num_classes)
+    classes = torch.arange(num_classes, device=input.device)
+    return (classes.expand(*input.shape, -1).gather(-1, input[..., None]) == classes).long().contiguous()
+
+
+_FORMS: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: attention_choice.attend_both_ways,
+    F.dropout: _dropout(F.dropout, "training"),
+    **{each: _dropout(each, "train") for each in (torch.dropout, aten.dropout, aten.dropout.default)},
+    **dict.fromkeys((F.interpolate, F.upsample, F.upsample_nearest), _interpolate),
+    F.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
+    **dict.fromkeys((F.one_hot, aten.one_hot, aten.one_hot.default), _one_hot),
+    # An alias that autograd does not know of.
+    torch_internals.data_attribute: Tensor.detach,
+}
+
+
+def function_for(target: Any) -> Callable[..., Any]:
+    """What to record for a node's target, which is a function or a method's name."""
+    return getattr(Tensor, target) if isinstance(target, str) else _FORMS.get(target, target)
+
+
+def with_eager_strides(op: OpOverload, args: Any, result: Any) -> Any:
+    """`result` laid out as the real kernel's, where the fake one differs."""
+    packet = op.overloadpacket
+    if packet in _SCATTERS_INTO_VIEWS:
+        is_stretched = any(torch_internals.is_provable(stride == 0) for stride in result.stride())
+        return torch.empty_like(result) if is_stretched else result
+    if packet in _ELEMENTWISE and not torch_internals.schema_of(op).is_mutable:
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        return torch.empty_like(tensors[0] != tensors[-1], dtype=result.dtype) if tensors else result
+    if packet in _FOLLOW_FORMAT or (packet in _FOLLOW_FORMAT_ON_CPU and args[0].is_cpu):
+        layout = torch_internals.suggested_memory_format(args[0])
+        first, *rest = result if isinstance(result, tuple) else [result]
+        first = torch.empty_like(first, memory_format=layout)
+        return (first, *rest) if rest else first
+    return result

@@ -1,0 +1,25 @@
+"""The IR, and the tools that work on any program."""
+
+from fusionbackend.lowering.ir.nodes import (
+    PRIMITIVES,
+    Builder,
+    IRError,
+    Kind,
+    Node,
+    Operand,
+    Origin,
+    Primal,
+    Primitive,
+    Program,
+    TensorType,
+    Update,
+    Value,
+    ancestry,
+    live_nodes,
+    require,
+    result_types,
+    rewrite,
+    same_shape,
+    same_type,
+    users_of,
+)

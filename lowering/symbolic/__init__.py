@@ -1,0 +1,1 @@
+"""Symbolic sizes, proofs about them, and strides."""

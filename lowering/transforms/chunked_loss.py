@@ -1,0 +1,158 @@
+"""Computes an output head and its loss a few classes at a time, when nothing else needs the logits.
+
+The chunks are of columns, so each one's share of the weight's gradient is one matmul that is never
+added to. Backward computes most chunks again, as it would inside an activation checkpoint.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from dataclasses import dataclass, field
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir.rewriting import Replay
+
+# Smaller logits are not worth a second matmul.
+SMALLEST_BYTES = 32 << 20
+_CHUNK_BYTES = 256 << 20
+_FEWEST_CHUNKS, _MOST_CHUNKS = 8, 32
+# Whole tiles for cuBLAS.
+COLUMN_MULTIPLE = 256
+
+
+@dataclass
+class _Head:
+    matmul: Node
+    # The nodes that keep the classes as their last dimension, and those that reduce it.
+    columnwise: list[Node] = field(default_factory=list)
+    summaries: list[Node] = field(default_factory=list)
+
+
+def chunk_losses(program: Program) -> Program:
+    large = [node for node in program.nodes if node.prim is P.matmul and _is_large(node.output)]
+    rows = {node.inputs[0].shape[-1] for node in program.nodes if node.prim is P.pick}
+    heads = [head for node in large if node.output.shape[1] in rows and (head := _head_at(node, program))]
+    if not heads:
+        return program
+    replay, head_of = Replay(program), {node: head for head in heads for node in head.summaries}
+    skipped = {node for head in heads for node in (head.matmul, *head.columnwise)}
+    for node in program.nodes:
+        if node in head_of and node.output not in replay.values:
+            _in_chunks(head_of[node], replay)
+        if node not in skipped:
+            replay.add(node)
+    return replay.finish()
+
+
+def _is_large(logits: Value) -> bool:
+    columns = logits.shape[-1]
+    is_wide = isinstance(columns, int) and columns >= _FEWEST_CHUNKS * COLUMN_MULTIPLE
+    return logits.rank == 2 and is_wide and logits.likely_bytes >= SMALLEST_BYTES
+
+
+def _head_at(matmul: Node, program: Program) -> _Head | None:
+    head, logits, later = _Head(matmul), {matmul.output}, set[Value]()
+    for node in program.nodes:
+        follows_summary = not later.isdisjoint(node.inputs)
+        if logits.isdisjoint(node.inputs):
+            later.update(node.outputs if follows_summary else ())
+        elif follows_summary or node.origin.checkpoint != matmul.origin.checkpoint:
+            return None
+        elif _is_columnwise(node):
+            head.columnwise.append(node)
+            logits.add(node.output)
+        elif _is_summary(node):
+            head.summaries.append(node)
+            later.update(node.outputs)
+        else:
+            return None
+    is_loss = {P.softmax_stats, P.pick} <= {node.prim for node in head.summaries}
+    return head if is_loss and logits.isdisjoint(program.outputs) else None
+
+
+def _is_columnwise(node: Node) -> bool:
+    source = node.inputs[0]
+    if node.prim is P.reshape:
+        return node.output.shape[-1:] == source.shape[-1:]
+    return node.prim.kind is Kind.POINTWISE or (
+        node.prim is P.narrow and node.params["dim"] != source.rank - 1
+    )
+
+
+def _is_summary(node: Node) -> bool:
+    last = node.inputs[0].rank - 1
+    if node.prim is P.pick:
+        return node.params["dim"] == last and node.output.dtype.is_floating_point
+    return node.prim in (P.softmax_stats, P.sum) and node.params["dims"] == (last,)
+
+
+def _in_chunks(head: _Head, replay: Replay) -> None:
+    logits, weight = head.matmul.output, head.matmul.inputs[1]
+    columns = logits.shape[1]
+    assert isinstance(columns, int)
+    count = min(max(logits.likely_bytes // _CHUNK_BYTES, _FEWEST_CHUNKS), _MOST_CHUNKS)
+    width = -(-columns // (count * COLUMN_MULTIPLE)) * COLUMN_MULTIPLE
+    # The last chunks are saved instead, as far as the weight's gradient will need that memory anyway.
+    saved_columns = columns * min(weight.likely_bytes / logits.likely_bytes, 0.5)
+    inside = {head.matmul, *head.columnwise}
+    for node in (head.matmul, *head.columnwise, *head.summaries):
+        for operand in node.inputs:
+            if operand.node not in inside:
+                replay.now(operand)
+    parts = [
+        _chunk(head, replay, start, min(width, columns - start), columns - start > saved_columns)
+        for start in range(0, columns, width)
+    ]
+    for node, results in zip(head.summaries, zip(*parts)):
+        replay.builder.origin = node.origin
+        if node.prim is P.softmax_stats:
+            peak = functools.reduce(P.maximum, (peak for peak, _ in results))
+            shares = [total * P.exp_below(own, peak) for own, total in results]
+            replay.values.update(zip(node.outputs, [peak, functools.reduce(operator.add, shares)]))
+        else:
+            total = functools.reduce(operator.add, (part for (part,) in results))
+            replay.values[node.output] = P.convert(total, node.output.dtype)
+
+
+def _chunk(head: _Head, replay: Replay, start: int, width: int, recomputed: bool) -> list[tuple[Value, ...]]:
+    """The results of each summary over some of the columns."""
+    builder = replay.builder
+    values: dict[Value, Value] = {}
+
+    def enter(node: Node) -> None:
+        checkpoint = node.origin.checkpoint or -recomputed
+        builder.origin = dataclasses.replace(node.origin, checkpoint=checkpoint)
+
+    def part_of(value: Value) -> Value:
+        if value in values:
+            return values[value]
+        whole = replay.values[value]
+        stretch = whole.made_by(P.broadcast)
+        source = stretch.inputs[0] if stretch else whole
+        if source.shape[-1] != 1:
+            source = P.narrow(source, source.rank - 1, start, width)
+        return P.broadcast_to(source, (*whole.shape[:-1], width))
+
+    enter(head.matmul)
+    x, *rest = head.matmul.inputs
+    values[head.matmul.output] = P.matmul(replay.values[x], *map(part_of, rest))
+    for node in head.columnwise:
+        enter(node)
+        params = {"shape": (*node.output.shape[:-1], width)} if node.prim is P.reshape else node.params
+        (values[node.output],) = builder.apply(node.prim, list(map(part_of, node.inputs)), params)
+    results: list[tuple[Value, ...]] = []
+    for node in head.summaries:
+        enter(node)
+        x = values[node.inputs[0]]
+        if node.prim is P.pick:
+            # A sum joins the kernel that reads the chunk. The gather checks that the label is in range.
+            classes = P.iota(builder, node.inputs[0].shape[-1], x.device)
+            label = P.gather(classes, replay.values[node.inputs[1]])
+            chosen = P.where(P.eq(P.positions(x, x.rank - 1), label - start), P.widen(x), 0)
+            results.append((P.sum(chosen, dims=(x.rank - 1,)),))
+        else:
+            results.append(builder.apply(node.prim, [x], node.params))
+    return results

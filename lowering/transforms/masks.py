@@ -1,0 +1,262 @@
+"""Proves what an attention mask is from the expression that computes it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.symbolic.arithmetic import comparison_margin, linear_form, nonnegative, within
+from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, as_atom, index_symbol, symbols_of
+
+# What eager's cuDNN path puts in place of False in a boolean mask, or a little more.
+HIDDEN = -60000.0
+# Float32 scores this large are 64 apart, so no softmax that means anything has them.
+_BEYOND_ANY_SCORE = -(2.0**29)
+_DEEPEST = 60
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element of a tensor whose contents are not known."""
+
+    value: Value
+    at: Shape
+
+
+@dataclass(frozen=True)
+class _Flag:
+    element: Element
+    expected: bool
+
+
+@dataclass(frozen=True)
+class _Equal:
+    first: Element
+    second: Element
+
+
+# An index expression stands for the condition that it is not negative.
+_Condition = Expr | _Flag | _Equal
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """`held` where all the conditions hold, and `otherwise` elsewhere. Without conditions, a constant."""
+
+    conditions: tuple[_Condition, ...]
+    held: Any
+    otherwise: Any
+
+    def forms(self) -> list[_Choice]:
+        """Itself, and the same choice under the opposite condition if that can be stated."""
+        if len(self.conditions) != 1 or isinstance(self.conditions[0], _Equal):
+            return [self]
+        (only,) = self.conditions
+        opposite = _Flag(only.element, not only.expected) if isinstance(only, _Flag) else -only - 1  # type: ignore[operator]
+        return [self, _Choice((opposite,), self.otherwise, self.held)]  # type: ignore[arg-type]
+
+
+_Known = _Choice | Expr | Element
+
+
+def _constant(value: Any) -> _Choice:
+    return _Choice((), value, value)
+
+
+def _as_index(known: _Known) -> Size | None:
+    if isinstance(known, _Choice):
+        return known.held if not known.conditions and type(known.held) is int else None
+    return known if isinstance(known, Expr) else None
+
+
+def _from_index(index: Size) -> _Known:
+    return _constant(index) if isinstance(index, int) else index
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._memo: dict[tuple[Value, Shape], _Known] = {}
+
+    def read(self, value: Value, at: Shape, depth: int = 0) -> _Known:
+        if (value, at) not in self._memo:
+            known = self._derive(value.node, at, depth + 1) if value.node and depth < _DEEPEST else None
+            if known is None:
+                element = Element(value, at)
+                known = (
+                    _Choice((_Flag(element, True),), True, False) if value.dtype is torch.bool else element
+                )
+            self._memo[value, at] = known
+        return self._memo[value, at]
+
+    def _derive(self, node: Node, at: Shape, depth: int) -> _Known | None:
+        prim, inputs, params = node.prim, node.inputs, node.params
+        if prim is P.constant:
+            is_size = isinstance(params["value"], Expr)
+            return (
+                _constant(params["value"])
+                if not is_size
+                else params["value"]
+                if params["dtype"] is torch.int64
+                else None
+            )
+        if prim is P.iota:
+            return _from_index(at[0])
+        if isinstance(prim, P.View):
+            return self.read(inputs[0], prim.source_coordinates(inputs[0].shape, at, **params), depth)
+        if prim in (P.stop_gradient, P.overwrite):
+            return self.read(inputs[0], at, depth)
+        if prim is P.splice and params["step"] == 1:
+            shifted = at[params["dim"]] - params["start"]
+            inside = within(shifted, inputs[1].shape[params["dim"]])
+            return self.read(inputs[1], P.replaced(at, params["dim"], shifted), depth) if inside else None
+        if prim is P.gather:
+            rank = inputs[1].rank
+            indices = [_as_index(self.read(index, at[:rank], depth)) for index in inputs[1:]]
+            valid = [i for i, size in zip(indices, inputs[0].shape) if i is not None and within(i, size)]
+            return self.read(inputs[0], (*valid, *at[rank:]), depth) if len(valid) == len(indices) else None
+        if prim.kind is Kind.POINTWISE and prim is not P.revalue:
+            return _pointwise(node, [self.read(operand, at, depth) for operand in inputs])
+        return None
+
+
+def _pointwise(node: Node, operands: list[_Known]) -> _Known | None:
+    first = operands[0]
+    if node.prim is P.where and isinstance(first, _Choice) and not first.conditions:
+        return operands[1 if first.held else 2]
+    if len(operands) == 2 and any(isinstance(operand, Expr) for operand in operands):
+        return _on_indices(node.prim.name, *map(_as_index, operands))
+    if node.prim is P.eq and isinstance(first, Element) and isinstance(operands[1], Element):
+        is_exact = not first.value.dtype.is_floating_point
+        return _Choice((_Equal(first, operands[1]),), True, False) if is_exact else None
+    choices = [operand for operand in operands if isinstance(operand, _Choice)]
+    return _combined(node, choices) if len(choices) == len(operands) else None
+
+
+def _on_indices(op: str, a: Size | None, b: Size | None) -> _Known | None:
+    if a is None or b is None:
+        return None
+    if op in ("add", "sub"):
+        return _from_index(a + b if op == "add" else a - b)
+    margin = comparison_margin(op, a, b)
+    if margin is None:
+        return None
+    if nonnegative(margin) or nonnegative(-margin - 1):
+        return _constant(nonnegative(margin))
+    assert isinstance(margin, Expr)
+    return _Choice((margin,), True, False)
+
+
+def _combined(node: Node, choices: Sequence[_Choice]) -> _Choice | None:
+    """An op of choices is a choice if it singles out the one case in which all their conditions hold."""
+
+    def result(numbers: Sequence[Any]) -> Any:
+        tensors = [torch.tensor(n, dtype=x.dtype, device="cpu") for n, x in zip(numbers, node.inputs)]
+        return node.prim.reference(*tensors, **node.params).item()
+
+    if node.prim in (P.trunc_div, P.fmod, P.pow):  # These can raise.
+        return None
+    for forms in itertools.product(*(choice.forms() for choice in choices)):
+        held, *others = map(
+            result, itertools.product(*((f.held, f.otherwise)[: 1 + bool(f.conditions)] for f in forms))
+        )
+        if all(other == held for other in others):
+            return _constant(held)
+        if all(other == others[0] for other in others):
+            return _Choice(
+                tuple(dict.fromkeys(c for form in forms for c in form.conditions)), held, others[0]
+            )
+    return None
+
+
+@dataclass
+class MaskProof:
+    """A mask as a conjunction. A query sees a key if every part allows it."""
+
+    # The coordinates that elements are given in: batch, head, query and key.
+    axes: tuple[Expr, ...]
+    causal: bool
+    # With `causal`, a query sees only this many keys: its own position and those before it.
+    window: int | None
+    # Elements that depend only on the batch entry and the key, with the value that shows the key.
+    key_flags: list[tuple[Element, bool]]
+    # Likewise; a query sees the keys whose element equals that of its own position.
+    segments: list[Element]
+
+
+def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
+    """What an additive `bias` amounts to, for scores of `shape`, if it only hides keys."""
+    axes = tuple(index_symbol(name, size) for name, size in zip("bhqk", shape, strict=True))
+    at = tuple(0 if size == 1 else axis for size, axis in zip(bias.shape, axes[4 - bias.rank :]))
+    known = _Reader().read(bias, at)
+    if not isinstance(known, _Choice):
+        return None
+    for form in known.forms():
+        if form.held == 0 and (not form.conditions or form.otherwise <= _hiding_level(bias)):
+            return _classify(form.conditions, axes, shape)
+    return None
+
+
+def _hiding_level(bias: Value) -> float:
+    """A finite bias above this is no mask, since a large enough score outweighs it."""
+    source = bias
+    while source.node and (source.node.prim.kind is Kind.VIEW or source.node.prim is P.splice):
+        source = source.node.inputs[-1]
+    choice = source.made_by(P.where)
+    if choice and choice.origin.op == "scaled_dot_product_attention":  # The user's mask was boolean.
+        return HIDDEN
+    return max(_BEYOND_ANY_SCORE, torch.finfo(bias.dtype).min)
+
+
+def _classify(conditions: Sequence[_Condition], axes: tuple[Expr, ...], shape: Shape) -> MaskProof | None:
+    _, _, query, key = axes
+    proof = MaskProof(axes, False, None, [], [])
+    for condition in conditions:
+        if isinstance(condition, _Flag) and _is_of_keys(condition.element):
+            proof.key_flags.append((condition.element, condition.expected))
+        elif isinstance(condition, _Equal) and (segment := _segment(condition, query, key, shape)):
+            proof.segments.append(segment)
+        elif condition == query - key:
+            proof.causal = True
+        elif isinstance(condition, Expr) and isinstance(reach := condition + query - key, int) and reach >= 0:
+            proof.window = min(reach + 1, proof.window or reach + 1)
+        else:
+            return None
+    # Only then does every query see its own position, so that no row is empty.
+    return proof if proof.window is None or (proof.causal and shape[2] == shape[3]) else None
+
+
+def _is_of_keys(element: Element) -> bool:
+    return not any(symbols_of(coordinate) & {"h", "q"} for coordinate in element.at)
+
+
+def _segment(equal: _Equal, query: Expr, key: Expr, shape: Shape) -> Element | None:
+    for ours, theirs in ((equal.first, equal.second), (equal.second, equal.first)):
+        mirrored = tuple(c - key + query if "k" in symbols_of(c) else c for c in ours.at)
+        if shape[2] == shape[3] and _is_of_keys(ours) and theirs == Element(ours.value, mirrored):
+            return ours
+    return None
+
+
+def laid_out(value: Value, at: Shape, axes: Sequence[Expr], shape: Shape) -> Value | None:
+    """The tensor of `shape` that holds `value[at]` at each point of `axes`, if a view can give it."""
+    dim_of_axis: dict[int, int] = {}
+    atoms = [as_atom(axis) for axis in axes]
+    for dim, coordinate in enumerate(at):
+        steps, start = linear_form(coordinate)
+        if not steps:
+            value = P.narrow(value, dim, start, 1)
+            continue
+        (atom, step), *others = steps.items()
+        if others or step != 1 or atom not in atoms or atoms.index(atom) in dim_of_axis:
+            return None
+        dim_of_axis[atoms.index(atom)] = dim
+        value = P.narrow(value, dim, start, shape[atoms.index(atom)])
+    ordered = P.move_dims(value, first=[dim_of_axis[axis] for axis in sorted(dim_of_axis)])
+    compact = tuple(size if axis in dim_of_axis else 1 for axis, size in enumerate(shape))
+    return P.broadcast_to(P.reshape(ordered, shape=compact), shape)

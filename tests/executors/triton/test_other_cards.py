@@ -1,0 +1,114 @@
+"""Generated kernels compile for Hopper and for other cards, which needs no GPU."""
+
+import dataclasses
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusionbackend.executors.triton.kernel import Kernel
+
+COMPILE = """
+import json, pickle, sys
+from fusionbackend.executors.triton.launch import compiler
+results = []
+capability, limit = map(int, sys.argv[1:])
+for name, code, traits in pickle.load(sys.stdin.buffer):
+    compiled = compiler.compile_kernel(compiler.define(code, name), code, capability, traits, (), limit)
+    results.append([compiled.metadata.shared, compiled.kernel[:4].hex(), compiled.asm["ptx"]])
+print(json.dumps(results))
+"""
+# The most shared memory that one block may ask for, by compute capability, from the CUDA programming guide.
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
+
+
+def block(table, ids, weight, scale):
+    x = F.dropout(F.embedding(ids, table), 0.1)
+    x = F.layer_norm(x, (64,), weight) * scale
+    x = torch.cat([-x[..., 32:], x[..., :32]], -1).erf().amax(1)
+    return F.cross_entropy(x.float(), ids[:, 0]), x.T.double().exp().contiguous()
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The name, code and traits of each kernel that is generated."""
+    found = {}
+    generate = Kernel.generate
+
+    def collect(self, *args):
+        generate(self, *args)
+        found[self.generated.code] = (self.name, self.generated.code, self.generated.likely_traits())
+
+    monkeypatch.setattr(Kernel, "generate", collect)
+    return found
+
+
+def compile_for(capability, jobs, cache):
+    """The PTX of each, and what Triton complained of."""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(cache / "sm90")
+    limit = SHARED_KIB[capability] << 10
+    child = subprocess.run(
+        [sys.executable, "-c", COMPILE, str(capability), str(limit)],
+        input=pickle.dumps(jobs),
+        capture_output=True,
+        env=environment,
+    )
+    assert child.returncode == 0, child.stderr.decode()
+    results = json.loads(child.stdout)
+    assert all(magic == b"\x7fELF".hex() and f".target sm_{capability}" in ptx for _, magic, ptx in results)
+    assert max(shared for shared, *_ in results) <= limit
+    return [ptx for *_, ptx in results], child.stderr.decode()
+
+
+def test_kernels_of_every_schedule_compile(triton, kernels, kernel_cache):
+    table, weight = (triton.randn(*shape, dtype=torch.bfloat16) for shape in ((64, 64), (64,)))
+    loss, other = triton.compile(block)(table, triton.randint(0, 64, 4, 32), weight, 0.5)
+    (loss + other.sum()).backward()
+    triton.compile(lambda x: x.softmax(-1), dynamic=True)(
+        triton.randn(3, 4096, dtype=torch.bfloat16, grad=False)
+    )
+
+    jobs = list(kernels.values())
+    name, code, traits = jobs[-1]
+    jobs.append((name, code, (True, *traits[1:])))
+    results, _ = compile_for(90, jobs, kernel_cache)
+    assert len(results) >= 8
+    # A row length that is a run-time argument must not cost the 16-byte loads.
+    assert "ld.global.v4.b32" in results[-2]
+
+
+def test_a_kernel_that_triton_cannot_vectorise_still_compiles(triton, kernels, kernel_cache):
+    norm = torch.nn.BatchNorm2d(64).to(triton.device)
+    x = triton.randn(2, 12, 12, 64, dtype=torch.bfloat16, grad=False).permute(0, 3, 1, 2)
+    triton.compile(lambda x: norm(x).relu())(x)
+    _, complaints = compile_for(90, list(kernels.values()), kernel_cache)
+    assert "error" not in complaints
+    ((name, code, traits),) = (job for job in kernels.values() if not job[1].vectorised)
+    assert compile_for(90, [(name, dataclasses.replace(code, vectorised=True), traits)], kernel_cache)[0]
+
+
+def add_and_normalise(x, residual, weight):
+    h = x + residual
+    return h, (weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6))).bfloat16()
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_backward_of_a_wide_norm_fits_each_cards_shared_memory(triton, kernels, kernel_cache, capability):
+    for width in (4096, 12288):
+        arguments = (
+            triton.randn(64, width),
+            triton.randn(64, width, dtype=torch.bfloat16),
+            triton.randn(width),
+        )
+        outputs = triton.compile(add_and_normalise)(*arguments)
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+    pipelined = [job for job in kernels.values() if job[1].stages]
+    assert len(pipelined) == 2
+    ptx, _ = compile_for(capability, pipelined, kernel_cache)
+    assert all(".v4.b32" in text for text in ptx)

@@ -1,0 +1,171 @@
+"""Every VJP rule against central finite differences, in float64."""
+
+import pytest
+import torch
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.autodiff.vjp import differentiate
+from fusionbackend.lowering.ir import PRIMITIVES, Builder, Primitive, TensorType
+from fusionbackend.lowering.ir.verify import verify
+
+
+def real(*shape, low=-2.0, high=2.0):
+    return lambda: torch.rand(shape, dtype=torch.float64) * (high - low) + low
+
+
+def fixed(values):
+    return lambda: torch.tensor(values)
+
+
+ANY, POSITIVE, UNIT = real(2, 3), real(2, 3, low=0.5), real(2, 3, low=-0.9, high=0.9)
+ROWS, COLUMNS = fixed([2, 0, 2]), fixed([1, 3, 1])
+CONVOLUTION = ((2, 1), (1, 0), (1, 1), False, (0, 0), 2)
+POOLS = {
+    "_adaptive_avg_pool2d": ((2, 2),),
+    "max_pool2d_with_indices": ((3, 2), (2, 2), (0, 0), (1, 1), False),
+}
+HEADS = real(1, 2, 5, 8)
+
+
+def _attention(q, k, v, *bias, causal=False):
+    settings = {"kernel": "cpu", "dropout": 0.0, "causal": causal, "window": None, "scale": 0.4}
+    return P.attention(q, k, v, *map(P.stop_gradient, bias), extras=("bias",) * len(bias), **settings)
+
+
+def _pool(x, op):
+    return x.builder.apply(P.pool, [x], {"op": op, "shape": (1, 2, 2, 2), "settings": POOLS[op]})
+
+
+def _log_sum_exp(x):
+    peak, total = P.peak_and_total(x, (1,))
+    return peak + P.log(total)
+
+
+UNARY = {
+    ANY: "neg abs sign floor ceil trunc round exp exp2 expm1 sin cos atan sinh cosh tanh asinh",
+    real(3, 2): "erf erfc sigmoid",
+    POSITIVE: "reciprocal sqrt rsqrt log log2 log10 log1p",
+    UNIT: "tan asin acos atanh",
+    real(2, 3, low=1.2): "acosh",
+}
+CASES = [
+    *((name, PRIMITIVES[name], [make]) for make, names in UNARY.items() for name in names.split()),
+    *(
+        (name, PRIMITIVES[name], [ANY, POSITIVE])
+        for name in ["add", "sub", "mul", "div", "trunc_div", "fmod"]
+    ),
+    *((name, PRIMITIVES[name], [ANY, ANY]) for name in ["atan2", "maximum", "minimum", "exp_below"]),
+    ("pow", P.pow, [POSITIVE, ANY]),
+    ("where", P.where, [fixed([[True, False, True]] * 2), ANY, ANY]),
+    ("overwrite", P.overwrite, [ANY, ANY]),
+    # Its gradient is that of the second operand, so both must be equal for differences to see it.
+    ("revalue", lambda x: P.revalue(x * x, P.pow(x, 2)), [POSITIVE]),
+    ("equate", lambda x: P.equate(x * x, P.pow(x, 2)), [POSITIVE]),
+    ("either", lambda x: P.either(x * x, P.pow(x, 2)), [POSITIVE]),
+    ("convert", lambda x: P.convert(P.convert(x, torch.float32), torch.float64), [ANY]),
+    ("transfer", lambda x: x.builder.append(P.transfer, [x], {"device": x.device})[0], [ANY]),
+    ("copy", lambda x: P.copy(x, strides=(1, 2)), [ANY]),
+    ("reshape", lambda x: P.reshape(x, shape=(3, 1, 2)), [ANY]),
+    ("permute", lambda x: P.permute(x, dims=(1, 2, 0)), [real(2, 3, 4)]),
+    ("broadcast", lambda x: P.broadcast(x, shape=(4, 3, 2)), [real(1, 3, 1)]),
+    ("narrow", lambda x: P.narrow(x, 1, 1, 3, 2), [real(2, 7)]),
+    ("cat", lambda *pieces: P.cat(*pieces, dim=1), [ANY, real(2, 0), real(2, 1)]),
+    ("splice", lambda base, new: P.splice(base, new, dim=1, start=1, step=2), [real(2, 7), ANY]),
+    ("flip", lambda x: P.flip(x, dims=(1,)), [ANY]),
+    *(
+        (name, lambda x, name=name: PRIMITIVES[name](x, dims=(0, 2)), [real(2, 3, 4)])
+        for name in ["sum", "amax", "amin"]
+    ),
+    ("softmax_stats", _log_sum_exp, [ANY]),
+    ("cumsum", lambda x: P.cumsum(x, dim=1), [ANY]),
+    ("gather", P.gather, [real(3, 4, 2), ROWS, COLUMNS]),
+    ("pick", lambda x, index: P.pick(x, index, dim=1), [ANY, fixed([[2], [0]])]),
+    ("scatter", lambda *args: P.scatter(*args, accumulate=True), [real(3, 4), real(3), ROWS, COLUMNS]),
+    ("scatter", lambda *args: P.scatter(*args, accumulate=False), [real(3, 4), real(2, 4), fixed([2, 0])]),
+    ("matmul", P.matmul, [ANY, real(3, 4)]),
+    ("matmul", P.matmul, [real(2, 2, 3), real(2, 3, 4), real(2, 2, 4)]),
+    (
+        "convolution",
+        lambda *args: P.convolution(*args, shape=(1, 4, 3, 3), settings=CONVOLUTION),
+        [real(1, 2, 5, 4), real(4, 1, 3, 2), real(4)],
+    ),
+    *(
+        (
+            "convolution_backward",
+            lambda *args, at=at: P.convolution_backward(*args, operand=at, settings=CONVOLUTION),
+            [real(1, 4, 3, 3), real(1, 2, 5, 4), real(4, 1, 3, 2)],
+        )
+        for at in (0, 1)
+    ),
+    *(("pool", lambda x, op=op: _pool(x, op)[0], [real(1, 2, 5, 4)]) for op in POOLS),
+    *(
+        (
+            "pool_backward",
+            lambda g, x, op=op: P.pool_backward(g, x, *_pool(x, op)[1:], op=op, settings=POOLS[op]),
+            [real(1, 2, 2, 2), real(1, 2, 5, 4)],
+        )
+        for op in POOLS
+    ),
+    ("erfinv", P.erfinv, [UNIT]),
+    ("lgamma", P.lgamma, [POSITIVE]),
+    ("polygamma", lambda x: P.polygamma(x, order=2), [POSITIVE]),
+    ("prod", lambda x: P.prod(x, dim=1), [lambda: real(3, 3)() * torch.ones(3, 3).tril()]),
+    ("attention", lambda *args: _attention(*args, causal=True), [HEADS] * 3),
+    ("attention", lambda q, k, v: _attention(q, k, v, P.full_like(q, 0.5, (1, 2, 5, 5))), [HEADS] * 3),
+]
+
+
+def run(program, tensors):
+    values = dict(zip(program.inputs, tensors, strict=True))
+    for node in program.nodes:
+        results = node.prim.reference(*(values[operand] for operand in node.inputs), **node.params)
+        values.update(zip(node.outputs, results if len(node.outputs) > 1 else [results]))
+    return values
+
+
+@pytest.mark.parametrize(("name", "function", "makers"), CASES, ids=[case[0] for case in CASES])
+def test_rule_matches_finite_differences(name, function, makers):
+    tensors = [make() for make in makers]
+    builder = Builder()
+    inputs = [builder.input(TensorType(tuple(t.shape), t.dtype, t.device)) for t in tensors]
+    forward = builder.finish([function(*inputs)])
+    assert PRIMITIVES[name] in {node.prim for node in forward.nodes}
+    (output,) = forward.outputs
+    values = run(forward, tensors)
+    cotangent = torch.randn(output.shape, dtype=torch.float64)
+
+    sources = [value for value in inputs if value.dtype is torch.float64]
+    adjoint = differentiate(forward, sources, [output], {value: value for value in values})
+    verify(adjoint.program)
+    results = run(adjoint.program, [cotangent, *(values[value] for value in adjoint.residuals.values())])
+    gradients = dict(zip(adjoint.reached, (results[value] for value in adjoint.program.outputs)))
+
+    # Differences of values that were rounded to float32 need a longer step.
+    step, tolerance = (1e-2, 1e-4) if name == "convert" else (1e-6, 1e-6)
+    for source in sources:
+        flat = values[source].view(-1)
+        expected = torch.zeros_like(flat)
+        for index, original in enumerate(flat.tolist()):
+            for sign in (1, -1):
+                flat[index] = original + sign * step
+                expected[index] += sign * (run(forward, tensors)[output] * cotangent).sum() / (2 * step)
+            flat[index] = original
+        gradient = gradients[source].reshape(-1) if source in gradients else torch.zeros_like(flat)
+        torch.testing.assert_close(gradient, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_every_rule_has_a_case():
+    def has_rule(prim):
+        return bool(prim.partials) if isinstance(prim, P.Pointwise) else type(prim).vjp is not Primitive.vjp
+
+    with_rules = {name for name, prim in PRIMITIVES.items() if has_rule(prim)} | {"convert", "polygamma"}
+    # The rule of attention's backward only says that there is none.
+    assert with_rules - {"stop_gradient", "attention_backward"} == {case[0] for case in CASES}
+
+
+def test_no_gradient_passes_stop_gradient():
+    builder = Builder()
+    x, y = (builder.input(TensorType((3,), torch.float64, torch.device("cpu"))) for _ in range(2))
+    forward = builder.finish([P.stop_gradient(x) * y])
+    same = {value: value for value in (x, y, *(node.output for node in forward.nodes))}
+    assert differentiate(forward, [x, y], forward.outputs, same).reached == [y]
