@@ -15,11 +15,12 @@ from fusionbackend.executors import EXECUTORS, Executor, Region
 from fusionbackend.executors.interface import LibraryCall
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
+from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.lowering import aten, prims, torch_internals
 from fusionbackend.lowering.aten.registry import LOWERINGS, Call, lowers
-from fusionbackend.lowering.ir import Node, Value
-from fusionbackend.lowering.prims.custom import CustomGradient
+from fusionbackend.lowering.ir import Builder, Node, Value, require
 from fusionbackend.lowering.symbolic.strides import with_strides
+from fusionbackend.lowering.trees import leaves, map_leaves
 
 __all__ = [
     "Call",
@@ -74,9 +75,31 @@ def register_op(
             f"a VJP rule needs an op with one result, and {op} has {len(schema.returns)}"
         )
     _modules.update(dict.fromkeys(each.__module__ for each in (lowering, vjp) if inspect.isfunction(each)))
-    lowers(op)(CustomGradient(f"gradient_of_{op}".replace(".", "_"), vjp).around(rule) if vjp else rule)
+    lowers(op)(functools.partial(_with_gradient_rule, rule, vjp) if vjp else rule)
     aten.REGISTERED.add(op)
     aten.resolve.cache_clear()
+
+
+def _with_gradient_rule(
+    lowering: Callable[..., Any], vjp: Callable[..., Any], call: Call, /, *args: Any, **kwargs: Any
+) -> Value:
+    result = prims.restated_as(call.cast(lowering(call, *args, **kwargs)), call.out.shape)
+    if not result.dtype.is_floating_point:
+        return result
+    builder = Builder()
+    g = builder.input(result.type)
+    inner_args, inner_kwargs = map_leaves(
+        (args, kwargs), lambda x: builder.input(x.type) if isinstance(x, Value) else x
+    )
+    returned = vjp(g, *inner_args, **inner_kwargs)
+    cotangents, tensors = (
+        list(returned) if isinstance(returned, list | tuple) else [returned],
+        builder.inputs[1:],
+    )
+    require(len(cotangents) == len(tensors), "the VJP rule must give one cotangent for each tensor")
+    given = {i: prims.convert(each, tensors[i].dtype) for i, each in enumerate(cotangents) if each}
+    operands = [prims.stop_gradient(result), *leaves((args, kwargs), Value)]
+    return prims.custom_gradient(*operands, rule=builder.finish(given.values()), receivers=tuple(given))
 
 
 def register_executor(executor: type[Executor]) -> type[Executor]:
@@ -95,6 +118,7 @@ class LibraryExecutor(Executor):
     """An executor that runs one primitive at a time."""
 
     fuses = False
+    layouts = TORCH_LAYOUTS
 
     @abc.abstractmethod
     def implementation(self, node: Node) -> Callable[..., Any] | None:

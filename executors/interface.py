@@ -11,7 +11,9 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.symbolic.arithmetic import floor_div
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, total
 
 if TYPE_CHECKING:
     from fusionbackend.executors.planning.placement import Placement
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 # Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
 _MOST_PIECES = 8
+# The rate of a fast card, so that a slower one errs towards CUDA graphs.
+_BYTES_PER_PICOSECOND = 3
 
 
 class Cache(Protocol):
@@ -55,6 +59,18 @@ class Region(abc.ABC):
         """Whether a CUDA graph can hold it even if it allocates its own results."""
         return False
 
+    @property
+    def has_effect(self) -> bool:
+        return any(root.has_effect for root in self.roots)
+
+    def moved_bytes(self) -> Size:
+        """As if it wrote each result once, and read once as much of each buffer as it can have a use for."""
+        partial = (P.narrow, P.gather, P.pick)
+        used = (x for node in self.nodes for x in (node.outputs if node.prim in partial else node.inputs))
+        reach = max((x.numel for x in used), key=hint, default=0)
+        read = (min(x.numel, reach, key=hint) * x.dtype.itemsize for x in self.reads)
+        return total([*read, *(root.output.numel * root.output.dtype.itemsize for root in self.roots)])
+
     def merged(self, later: Region) -> tuple[Region, int] | str:
         """One region that does the work of both and the bytes it saves, or the reason there is none."""
         return "it is a library call"
@@ -74,12 +90,33 @@ class LibraryCall(Region):
         self.reads = dict.fromkeys(map(placement.buffer_of, node.inputs))
 
 
+class Layouts:
+    """The strides that an executor's unfused calls need and give. This class needs and gives none."""
+
+    def suits(self, node: Node, position: int, layout: Strided) -> bool:
+        """Whether it takes an operand in this layout without copying it first."""
+        return True
+
+    def model_for(self, node: Node, position: int) -> Value | None:
+        """Another operand, if this one should be laid out like it."""
+        return None
+
+    def forecast(self, node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
+        """The strides of its results, where they follow from its operands'."""
+        return None
+
+    def can_write(self, node: Node, layout: Strided) -> bool:
+        """Whether it can put its result in a layout that the result's users want."""
+        return False
+
+
 class Executor(abc.ABC):
     name: ClassVar[str]
     # Whether it computes its nodes' operands in place, so that only some values need a buffer.
     fuses: ClassVar[bool]
-    # Whether it compiles a loss that has been cut into chunks in reasonable time.
-    takes_chunks: ClassVar[bool] = True
+    # Whether a rewrite may give it dozens of kernels in place of one.
+    compiles_quickly: ClassVar[bool] = True
+    layouts: ClassVar[Layouts] = Layouts()
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -96,6 +133,14 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def claims(self, node: Node) -> bool: ...
+
+    def fuses_node(self, node: Node) -> bool:
+        """`fuses`, for one node that it has claimed."""
+        return self.fuses
+
+    def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
+        """A rough estimate of a region's GPU time: enough to tell whether the host can keep ahead of it."""
+        return floor_div(moved_bytes, _BYTES_PER_PICOSECOND)
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         """Rewrite the nodes that it has been given into forms that it runs better."""

@@ -52,6 +52,12 @@ MODE_SWITCHES: tuple[Any, ...] = (
 )
 NO_OPS: tuple[Any, ...] = (torch._C._log_api_usage_once,)
 ASSERTIONS: tuple[Any, ...] = (torch._check, torch._check_is_size, torch.ops.aten._assert_scalar.default)
+DEVICE_ASSERTIONS: tuple[Any, ...] = (
+    torch._assert_async,
+    torch.ops.aten._assert_async,
+    torch.ops.aten._assert_async.default,
+    torch.ops.aten._assert_async.msg,
+)
 
 # Names of the calls that open and close a stretch in which ops mean something else.
 REGION_OPENERS = frozenset(
@@ -239,7 +245,7 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail as a kernel's own assertion does, without waiting for the device."""
-    torch._assert_async(condition, message)
+    torch._assert_async(condition, *[message] * bool(message))
 
 
 def release_saved_tensors(ctx: Any) -> None:

@@ -197,16 +197,18 @@ class Analysis:
     def _visit_item(self, node: fx.Node) -> None:
         (source,), index = node.all_input_nodes, node.args[1]
         self._values[node] = self._values[source][index]
-        step = RecordedNode(node, [source], origin_of(node), index=index)
+        step = RecordedNode(node, [source], origin_of(node), node.meta.get("checkpoint", 0), index=index)
         self.facts[node] = NodeFacts(step, self.exit_mode, item_of=source)
 
     def _visit_call(self, node: fx.Node) -> None:
         used = leaves((node.args, node.kwargs), fx.Node)
         arguments = [argument for argument in used if isinstance(self._values.get(argument), _Tensor)]
-        facts = self.facts[node] = NodeFacts(RecordedNode(node, arguments, origin_of(node)), self.exit_mode)
+        step = RecordedNode(node, arguments, origin_of(node), node.meta.get("checkpoint", 0))
+        facts = self.facts[node] = NodeFacts(step, self.exit_mode)
+        facts.has_effect = node.target in torch_internals.DEVICE_ASSERTIONS
         facts.reads = {tensor.memory for tensor in self._tensors_in(node)}
         try:
-            self._refuse_early(node, used)
+            self._refuse_early(node)
             facts.argument_metas = {argument: self._meta(self._values[argument]) for argument in arguments}
             recording = self._record(node, facts)
         except Unsupported as cause:
@@ -219,13 +221,27 @@ class Analysis:
             verdict = Unsupported("the fallback_ops switch names it", Reason.FORCED)
         if verdict:
             facts.fallback = Fallback.of(verdict, facts.step.origin)
-            facts.has_effect = any(
+            facts.has_effect |= any(
                 torch.Tag.nondeterministic_seeded in call.op.tags for call in recording.calls
             )
 
-    def _refuse_early(self, node: fx.Node, used: list[fx.Node]) -> None:
+    def _refuse_early(self, node: fx.Node) -> None:
         """Refuse the nodes that must not even be run on fake tensors."""
-        name = op_name(node)
+        self._refuse_in_region(op_name(node))
+        self._refuse_target(node)
+        for tensor in self._tensors_in(node):
+            self._meta(tensor)
+        self._refuse_without_tensor_result(node)
+        for argument in node.all_input_nodes:
+            if argument not in self.scalars and not isinstance(self._values.get(argument), _Tensor):
+                reason = (
+                    Reason.DATA_DEPENDENT if _is_number(example_of(argument)) else Reason.UNSUPPORTED_ARGUMENT
+                )
+                raise Unsupported(
+                    f"uses {argument.name}, which is no tensor and not known in advance", reason
+                )
+
+    def _refuse_in_region(self, name: str) -> None:
         if name in torch_internals.REGION_OPENERS:
             self._open_regions.append(name)
         if self._open_regions:
@@ -233,7 +249,10 @@ class Analysis:
             if name in torch_internals.REGION_CLOSERS:
                 self._open_regions.pop()
             raise Unsupported(f"runs under the state that {opener} sets", Reason.GLOBAL_STATE)
-        if node.op == "call_module" or any(isinstance(self._values.get(n), torch.nn.Module) for n in used):
+
+    def _refuse_target(self, node: fx.Node) -> None:
+        arguments = map(self._values.get, node.all_input_nodes)
+        if node.op == "call_module" or any(isinstance(x, torch.nn.Module) for x in arguments):
             raise Unsupported("calls a nested graph", Reason.HIGHER_ORDER_OP)
         if isinstance(node.target, torch_internals.HigherOrderOperator):
             raise Unsupported("is a higher-order op", Reason.HIGHER_ORDER_OP)
@@ -241,24 +260,19 @@ class Analysis:
             raise Unsupported("gives a tensor other memory", Reason.GLOBAL_STATE)
         if builds_record(node):
             raise Unsupported("puts tensors or sizes in a record")
-        tensors = self._tensors_in(node)
-        for tensor in tensors:
-            self._meta(tensor)
-        example = example_of(node)
-        if not (leaves(example, torch.Tensor) or (tensors and _is_in_place(node))):
-            if any(isinstance(leaf, (int, float, *SYMBOLIC)) for leaf in leaves(example, object)):
-                raise Unsupported("returns a number that depends on data", Reason.DATA_DEPENDENT)
-            is_silent = not tensors and example is None
-            if is_silent and name not in torch_internals.HARMLESS_CALLS and not _is_assertion(node):
-                self._open_regions.append(name)
-            raise Unsupported("has effects and returns no tensor", Reason.GLOBAL_STATE)
-        for argument in used:
-            if argument not in self.scalars and not isinstance(self._values.get(argument), _Tensor):
-                from_data = isinstance(example_of(argument), (int, float, *SYMBOLIC))
-                reason = Reason.DATA_DEPENDENT if from_data else Reason.UNSUPPORTED_ARGUMENT
-                raise Unsupported(
-                    f"uses {argument.name}, which is no tensor and not known in advance", reason
-                )
+
+    def _refuse_without_tensor_result(self, node: fx.Node) -> None:
+        example, takes_tensors = example_of(node), bool(self._tensors_in(node))
+        acts_on_tensors = _is_in_place(node) or node.target in torch_internals.DEVICE_ASSERTIONS
+        if leaves(example, torch.Tensor) or (takes_tensors and acts_on_tensors):
+            return
+        if any(map(_is_number, leaves(example, object))):
+            raise Unsupported("returns a number that depends on data", Reason.DATA_DEPENDENT)
+        is_harmless = op_name(node) in torch_internals.HARMLESS_CALLS or _is_assertion(node)
+        # A call that neither takes nor returns anything may change what all later ones mean.
+        if not (takes_tensors or example is not None or is_harmless):
+            self._open_regions.append(op_name(node))
+        raise Unsupported("has effects and returns no tensor", Reason.GLOBAL_STATE)
 
     def _meta(self, tensor: _Tensor) -> TensorMeta:
         if isinstance(tensor.meta, Unsupported):
@@ -377,6 +391,10 @@ class Analysis:
                 return _Tensor(cause, memory)
 
         return map_leaves(example, describe)
+
+
+def _is_number(example: Any) -> bool:
+    return isinstance(example, (int, float, *SYMBOLIC))
 
 
 def _takes_an_item(node: fx.Node) -> bool:

@@ -28,4 +28,4 @@ def origin_of(node: fx.Node) -> Origin:
     file, line = _innermost_user_frame(node.meta.get("stack_trace") or "")
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     module = re.sub(r"^[LG]\['(\w+)'\]", r"\1", modules[-1][0]) if modules else ""
-    return Origin(op_name(node), file, line, module, node.meta.get("checkpoint", 0))
+    return Origin(op_name(node), file, line, module)

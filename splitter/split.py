@@ -127,7 +127,7 @@ class Split:
         broken: dict[int, Fallback | None] = {}
         for subgraph in self.subgraphs:
             for fact in map(self._analysis.facts.__getitem__, subgraph.nodes):
-                number = fact.step.origin.checkpoint
+                number = fact.step.checkpoint
                 if number and (subgraph.fallbacks or homes.setdefault(number, subgraph) is not subgraph):
                     broken[number] = broken.get(number) or fact.fallback
         return broken

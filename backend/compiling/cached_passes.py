@@ -17,6 +17,7 @@ from fusionbackend.executors.planning.rescue import raise_unless_executors_fault
 from fusionbackend.executors.runtime.plan import PassFunction, Plan, RescueFunction
 from fusionbackend.lowering.ir import Kind, Program
 from fusionbackend.lowering.ir.printer import format_program
+from fusionbackend.lowering.ir.stages import Watcher
 from fusionbackend.lowering.modes import KernelSettings
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.reporting.progress import progress
@@ -28,7 +29,7 @@ class Derived(NamedTuple):
 
     program: Program
     input_strides: Sequence[Shape | None]
-    facts: Any = None
+    summary: Any = None
     # The input that each of some outputs is the new value of.
     updates: Mapping[int, int] | None = None
 
@@ -36,7 +37,7 @@ class Derived(NamedTuple):
 @dataclass
 class CachedPass:
     plan: Plan
-    facts: Any
+    summary: Any
     rescue: RescueFunction
     report: PassReport
     subgraph: SubgraphReport
@@ -78,7 +79,7 @@ def cached_pass(
     settings: KernelSettings,
     name: str,
     key: str,
-    derive: Callable[[], Derived],
+    derive: Callable[[Watcher], Derived],
 ) -> CachedPass:
     """`key` must decide what `derive` returns, which is then called only if the cache lacks the pass."""
     started, options = time.perf_counter(), compilation.options
@@ -88,32 +89,36 @@ def cached_pass(
     with settings.applied():
         key = repr(("pass", name, key, compilation.environment()))
 
+    def watch(stage: str, program: Program, seconds: float) -> None:
+        times = report.seconds_by_stage
+        compilation.dump(f"{stem}_stages/{len(times):02}_{stage}.py", lambda: format_program(program, name))
+        times[stage] = times.get(stage, 0) + seconds
+
     @settings.applied()
     def build() -> tuple[CompiledPass, Any]:
+        times, began = report.seconds_by_stage, time.perf_counter()
+
+        def rest() -> float:
+            return time.perf_counter() - began - sum(times.values())
+
         with progress(f"compiling {name} of graph {compilation.report.index}, subgraph {subgraph.index}"):
-            began = time.perf_counter()
-            program, strides, facts, updates = derive()
-            derived = time.perf_counter()
+            program, strides, summary, updates = derive(watch)
+            watch("derive", program, rest())
             compilation.dump(f"{stem}_ir.py", lambda: format_program(program, name))
             on_failure = functools.partial(compilation.note_failure, subgraph, report)
             compiled = compile_pass(
-                name, program, strides, compilation.executors, on_failure, compilation.rivals, updates
+                name, program, strides, compilation.executors, on_failure, compilation.tuner, updates, watch
             )
-        fusing = time.perf_counter() - derived - compiled.kernel_seconds
-        report.seconds_by_stage = {
-            "derive": derived - began,
-            "fuse": fusing,
-            "kernels": compiled.kernel_seconds,
-        }
-        return compiled, facts
+        times.update(fuse=rest() - compiled.kernel_seconds, kernels=compiled.kernel_seconds)
+        return compiled, summary
 
     is_watched = options.check or compilation.observer is not None
     needs_ir, watched = is_watched or options.dump or options.repro, None
     if entry := None if needs_ir or extend.is_extended() else compilation.cache.get(key):
-        plan, facts, report.regions, report.declined = entry
+        plan, summary, report.regions, report.declined = entry
         report.cached, rescue = True, _rescue_by_rebuilding(plan, lambda: build()[0])
     else:
-        compiled, facts = build()
+        compiled, summary = build()
         plan, rescue, rows = compiled.plan, compiled.rescue, _describe(compiled, report, compilation)
         watched = Watched(compiled, rows) if is_watched else None
         _dump(compiled, stem, compilation)
@@ -123,10 +128,10 @@ def cached_pass(
             }.values():
                 compilation.write_repro(subgraph, region)
         if not (report.failures or extend.is_extended()):
-            compilation.cache.put(key, (plan, facts, report.regions, report.declined))
+            compilation.cache.put(key, (plan, summary, report.regions, report.declined))
     report.compile_seconds = time.perf_counter() - started
     compilation.update(subgraph, str(report))
-    return CachedPass(plan, facts, rescue, report, subgraph, compilation, watched)
+    return CachedPass(plan, summary, rescue, report, subgraph, compilation, watched)
 
 
 def _describe(compiled: CompiledPass, report: PassReport, compilation: Compilation) -> list[RegionReport]:

@@ -17,6 +17,8 @@ from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.debugging.observers import Observer
 from fusionbackend.errors import StrictModeError
 from fusionbackend.executors import EXECUTORS, Executor, ExecutorFailure, Region
+from fusionbackend.executors.planning.planner import Tuner
+from fusionbackend.executors.tuning.competition import fastest_regions
 from fusionbackend.lowering.unsupported import Reason
 from fusionbackend.options import Options
 from fusionbackend.reporting.output import new_report, publish, write_file
@@ -59,6 +61,12 @@ class Compilation:
     def rivals(self) -> list[Executor] | None:
         """The executors that compete with Triton for its regions, if those are to be timed at all."""
         return self._available(["nvfuser"]) if self.options.autotune else None
+
+    @property
+    def tuner(self) -> Tuner | None:
+        return (
+            None if self.rivals is None else functools.partial(fastest_regions, self.executors, self.rivals)
+        )
 
     def _available(self, names: Sequence[str]) -> list[Executor]:
         usable = []

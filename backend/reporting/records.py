@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from fusionbackend.reporting.reading import read
 from fusionbackend.splitter import Fallback
 
 
-class _Printable:
-    def __str__(self) -> str:
-        from fusionbackend.reporting import text
+class Printable:
+    # `text` sets it, so that records need not import what prints them.
+    describe: ClassVar[Callable[[object], str]]
 
-        return text.describe(self)
+    def __str__(self) -> str:
+        return Printable.describe(self)
 
 
 @dataclass
@@ -31,7 +33,7 @@ class RegionReport:
 
 
 @dataclass
-class FailureReport(_Printable):
+class FailureReport(Printable):
     """A region that an executor could not compile or launch, and that went to the next one."""
 
     executor: str
@@ -42,7 +44,7 @@ class FailureReport(_Printable):
 
 
 @dataclass
-class CheckReport(_Printable):
+class CheckReport(Printable):
     """One call of a pass beside eager. `verdict` is "ok", "fault" or "skipped"."""
 
     name: str
@@ -58,7 +60,7 @@ class CheckReport(_Printable):
 
 
 @dataclass
-class PassReport(_Printable):
+class PassReport(Printable):
     """`name` is "mask_check", or ends in "forward" or "backward"."""
 
     name: str
@@ -81,7 +83,7 @@ class PassReport(_Printable):
 
 
 @dataclass
-class SubgraphReport(_Printable):
+class SubgraphReport(Printable):
     """`kind` is "supported" or "fallback". A supported one has fallbacks if some call of it ran in eager."""
 
     index: int
@@ -98,7 +100,7 @@ class SubgraphReport(_Printable):
 
 
 @dataclass
-class GraphReport(_Printable):
+class GraphReport(Printable):
     """One graph from Dynamo. `file` and `line` are where its first op is."""
 
     index: int

@@ -10,6 +10,7 @@ from fusionbackend.reporting.records import (
     FailureReport,
     GraphReport,
     PassReport,
+    Printable,
     SubgraphReport,
 )
 from fusionbackend.splitter import Fallback
@@ -45,7 +46,9 @@ def describe(report: object) -> str:
 
 def origin_of(report: PassReport) -> str:
     """Where a pass came from, and how long that took."""
-    stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in report.seconds_by_stage.items())
+    stages = ", ".join(
+        f"{stage} {time:.2f}" for stage, time in report.seconds_by_stage.items() if time >= 0.005
+    )
     origin = "read from the cache" if report.cached else "compiled"
     return f"{origin} in {report.compile_seconds:.2f} s" + f" ({stages})" * bool(stages)
 
@@ -120,3 +123,6 @@ def _graph(report: GraphReport) -> str:
     notes = [one_line(f"{name} is not in use: {why}") for name, why in report.unavailable_executors.items()]
     title = f"fusionbackend graph {report.index}{place}: {counts}, lowered in {report.lowering_seconds:.2f} s"
     return _nested(title, [*notes, *map(_subgraphs, fold_subgraphs(report.subgraphs))])
+
+
+Printable.describe = describe

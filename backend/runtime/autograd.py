@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from fusionbackend.errors import FusionBackendError
-from fusionbackend.executors.runtime.plan import PassFunction
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.symbolic.sizes import Shape
@@ -54,14 +53,8 @@ def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
     return cotangent.contiguous(), _Arrangement(tuple(range(cotangent.dim())))
 
 
-class Backward(NamedTuple):
-    run: PassFunction
-    # For each input, which of the pass's outputs is its gradient.
-    places: list[int | None]
-
-    def __call__(self, arguments: list[Any]) -> list[torch.Tensor | None]:
-        gradients = self.run(arguments)
-        return [None if place is None else gradients[place] for place in self.places]
+# Takes the saved values, the cotangents and the sizes, and returns a gradient or None for each input.
+Backward = Callable[[list[Any]], list[torch.Tensor | None]]
 
 
 class Differentiable:
@@ -73,7 +66,7 @@ class Differentiable:
         differentiable: Sequence[int],
         saved: SavedCheck,
         compile_backward: Callable[[dict[int, Shape]], Backward],
-        compile_gradient_form: Callable[[dict[int, Shape], Sequence[bool]], Backward],
+        compile_differentiable: Callable[[dict[int, Shape], Sequence[bool]], Backward],
     ) -> None:
         self.input_count = len(lowered.inputs)
         self.result_count = len(lowered.result_strides)
@@ -83,8 +76,8 @@ class Differentiable:
         self._differentiable = differentiable
         self._sources = [position for position, meta in enumerate(lowered.inputs) if meta.requires_grad]
         self._compile_backward = compile_backward
-        self._compile_gradient_form = compile_gradient_form
-        self._gradient_forms: dict[object, Backward | Unsupported] = {}
+        self._compile_differentiable = compile_differentiable
+        self._differentiable_backwards: dict[object, Backward | Unsupported] = {}
         self._backwards: dict[_Key, Backward] = {}
         self._lock = threading.Lock()
 
@@ -118,21 +111,21 @@ class Differentiable:
         cotangents = [x for x in arguments[saved_count:] if isinstance(x, torch.Tensor)]
         with_history = tuple(cotangent.requires_grad for cotangent in cotangents)
         with self._lock:
-            if (key, with_history) not in self._gradient_forms:
+            if (key, with_history) not in self._differentiable_backwards:
                 try:
-                    form: Backward | Unsupported = self._compile_gradient_form(
+                    backward: Backward | Unsupported = self._compile_differentiable(
                         self._strides(key), with_history
                     )
                 except Unsupported as cause:
-                    form = Unsupported(cause.detail)
-                self._gradient_forms[key, with_history] = form
-        form = self._gradient_forms[key, with_history]
+                    backward = Unsupported(cause.detail)
+                self._differentiable_backwards[key, with_history] = backward
+        backward = self._differentiable_backwards[key, with_history]
         arguments[:saved_count] = (x if x is None else x.detach() for x in arguments[:saved_count])
-        if isinstance(form, Backward):
-            return form([*sources, *arguments])
+        if not isinstance(backward, Unsupported):
+            return backward([*sources, *arguments])
         with torch.no_grad():
             gradients = self._compile(key)(arguments)
-        return without_derivative(form.detail, gradients, [*sources, *cotangents])
+        return without_derivative(backward.detail, gradients, [*sources, *cotangents])
 
     def _strides(self, key: _Key) -> dict[int, Shape]:
         return {i: each.strides(self._types[i].shape) for i, each in enumerate(key) if each}

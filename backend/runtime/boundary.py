@@ -13,8 +13,9 @@ from fusionbackend.lowering.symbolic.sizes import Expr, evaluate
 from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.lowering.unsupported import Unsupported
 from fusionbackend.reporting.records import SubgraphReport
-from fusionbackend.runtime.assumptions import Speculation
+from fusionbackend.runtime.compiled_program import Source
 from fusionbackend.runtime.expectations import InputCheck
+from fusionbackend.runtime.speculation import Speculation
 from fusionbackend.splitter import Fallback, Subgraph
 
 
@@ -34,7 +35,11 @@ class CompiledSubgraph:
         self._compilation = compilation
         self._report = report
         self._inputs = InputCheck(lowered)
-        self._run = Speculation(subgraph, compilation, report)
+        volatile = (lowered.outputs[position] for position in subgraph.volatile_outputs)
+        results = [output.position for output in volatile if not output.is_input]
+        self._run = Speculation(
+            Source(lowered, compilation, report, subgraph.settings, subgraph.volatile_inputs, results)
+        )
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         lowered = self._lowered
@@ -51,7 +56,7 @@ class CompiledSubgraph:
             _write_back(write, args[write.input], results[write.result])
         views: dict[tuple[int, AtenCall], Any] = {}
         return [
-            _replay(output, (args if output.is_input else results)[output.position], sizes, views)
+            _with_views(output, (args if output.is_input else results)[output.position], sizes, views)
             for output in lowered.outputs
         ]
 
@@ -65,7 +70,7 @@ def _write_back(write: WriteBack, target: torch.Tensor, new: torch.Tensor) -> No
         torch.autograd.graph.increment_version(target)
 
 
-def _replay(
+def _with_views(
     output: Output, tensor: torch.Tensor, sizes: dict[str, int], views: dict[tuple[int, AtenCall], Any]
 ) -> torch.Tensor:
     """Take eager's views of a base again, so that they alias it as they did there."""

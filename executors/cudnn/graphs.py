@@ -10,16 +10,10 @@ import torch
 
 from fusionbackend.executors.interface import Cache
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.ir.dtypes import DTYPES
 from fusionbackend.lowering.prims.cudnn_faults import known_fault
 
 _RESULTS = {False: ("o", "stats"), True: ("dq", "dk", "dv")}
-_TYPE_NAMES = {
-    torch.float16: "HALF",
-    torch.bfloat16: "BFLOAT16",
-    torch.float32: "FLOAT",
-    torch.int32: "INT32",
-    torch.int64: "INT64",
-}
 
 
 class Layout(NamedTuple):
@@ -65,7 +59,7 @@ def _supported_graph(problem: Problem) -> Any:
     layouts = dict(problem.tensors)
     uids = {name: uid for uid, name in enumerate(layouts, 1)}
     is_backward = "dO" in layouts
-    types = {dtype: getattr(cudnn.data_type, name) for dtype, name in _TYPE_NAMES.items()}
+    types = {dtype: getattr(cudnn.data_type, facts.cudnn) for dtype, facts in DTYPES.items() if facts.cudnn}
     graph = cudnn.pygraph(
         io_data_type=types[layouts["q"].dtype],
         intermediate_data_type=cudnn.data_type.FLOAT,

@@ -10,6 +10,7 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, TensorType, Value
+from fusionbackend.lowering.ir.matching import unstretched
 from fusionbackend.lowering.prims.cudnn_faults import backward_needs_lengths
 from fusionbackend.lowering.symbolic.arithmetic import power_of_two
 from fusionbackend.lowering.symbolic.sizes import Expr, Size
@@ -29,10 +30,8 @@ def _padded(x: Value, *dims: int) -> Value:
 
 
 def _padded_bias(bias: Value) -> Value:
-    stretch = bias.made_by(P.broadcast)
-    source = stretch.inputs[0] if stretch else bias
     shape = (*bias.shape[:-2], *map(_bucket, bias.shape[-2:]))
-    return P.broadcast_to(_padded(source, bias.rank - 2, bias.rank - 1), shape)
+    return P.broadcast_to(_padded(unstretched(bias), bias.rank - 2, bias.rank - 1), shape)
 
 
 def _needs_lengths(node: Node, queries: Size, keys: Size) -> bool:

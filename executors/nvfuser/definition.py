@@ -10,21 +10,13 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION, compute_dtype
+from fusionbackend.lowering.ir.dtypes import DTYPES, LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.prims import Strided, philox
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, product
 from fusionbackend.lowering.symbolic.strides import memory_order
 
-DATA_TYPES = {
-    torch.bool: "DataType.Bool",
-    torch.int32: "DataType.Int32",
-    torch.int64: "DataType.Int",
-    torch.float16: "DataType.Half",
-    torch.bfloat16: "DataType.BFloat16",
-    torch.float32: "DataType.Float",
-    torch.float64: "DataType.Double",
-}
+DATA_TYPES = {dtype: f"DataType.{facts.nvfuser}" for dtype, facts in DTYPES.items() if facts.nvfuser}
 _RENAMED = {"div": "truediv", "trunc_div": "div", "amax": "max", "amin": "min"}
 
 
@@ -256,6 +248,9 @@ class DefinitionWriter:
 
     def _reshape(self, x: Value, shape: Shape) -> str:
         return self._reshaped(self._tensor(x), x.shape, shape)
+
+    def _restate(self, x: Value, shape: Shape) -> str:
+        return self._tensor(x)
 
     def _permute(self, x: Value, dims: Sequence[int]) -> str:
         return self._op("permute", self._tensor(x), list(dims))

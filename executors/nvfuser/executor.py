@@ -7,11 +7,12 @@ import torch
 
 from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
 from fusionbackend.executors.nvfuser import rewrites
-from fusionbackend.executors.nvfuser.definition import DATA_TYPES
 from fusionbackend.executors.nvfuser.region import FusionRegion
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir.dtypes import DTYPES
+from fusionbackend.lowering.ir.matching import operand_of, unstretched
 from fusionbackend.lowering.symbolic.sizes import Shape, hint, product
 from fusionbackend.lowering.symbolic.strides import reshape_groups
 
@@ -35,17 +36,15 @@ def why_not_importable() -> str | None:
 
 def _is_stretched(x: Value, dim: int) -> bool:
     """Whether nvFuser sees a dimension as a broadcast, which it cannot resize correctly."""
-    stretch = x.made_by(P.broadcast)
-    return (stretch.inputs[0] if stretch else x).shape[dim] == 1
+    return unstretched(x).shape[dim] == 1
 
 
 def _is_repeated(x: Value) -> bool:
     """Whether a reshape has merged one of its stretched dimensions with another."""
-    reshape = x.made_by(P.reshape)
-    stretch = reshape.inputs[0].made_by(P.broadcast) if reshape else None
-    if stretch is None or P.constant_value(x) is not None:
+    before = operand_of(x, P.reshape)
+    if before is None or not before.made_by(P.broadcast) or P.constant_value(x) is not None:
         return False
-    source, stretched = stretch.inputs[0].shape, stretch.output.shape
+    source, stretched = unstretched(before).shape, before.shape
     groups = reshape_groups(stretched, x.shape)
     return any(len(old) > 1 and any(source[dim] == 1 for dim in old) for old, _ in groups)
 
@@ -57,7 +56,7 @@ def _sliced_or_indexed(node: Node) -> Sequence[Value]:
 class NvfuserExecutor(Executor):
     name = "nvfuser"
     fuses = True
-    takes_chunks = False
+    compiles_quickly = False
 
     def unavailable(self) -> str | None:
         return why_not_importable() or missing_gpu()
@@ -81,7 +80,7 @@ class NvfuserExecutor(Executor):
             needs_padding = update.shape[dim] != 1 and P.constant_value(update) is None
             if node.params["step"] != 1 or (needs_padding and _is_stretched(update, dim)):
                 return False
-        return all(value.dtype in DATA_TYPES for value in (*node.inputs, *node.outputs))
+        return all(DTYPES[value.dtype].nvfuser for value in (*node.inputs, *node.outputs))
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         return rewrites.prepare(program, owned)

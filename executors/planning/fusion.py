@@ -1,6 +1,7 @@
 """Merges regions greedily, by the bytes of memory traffic that each merge saves."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from fusionbackend.executors.interface import Region
 from fusionbackend.lowering.ir import Value
@@ -31,41 +32,70 @@ def fuse(regions: Iterable[Region]) -> tuple[list[Region], list[str]]:
     return steps, refusals
 
 
+class _Neighbour(NamedTuple):
+    """An earlier step as a later one sees it."""
+
+    place: int
+    feeds: bool
+    # Whether it must run before some step between them, which the later one must follow.
+    feeds_indirectly: bool
+
+
+def _neighbours(steps: list[Region], position: int) -> Iterator[_Neighbour]:
+    """The steps within the window before `position`, nearest first."""
+    reads, follows_effects = set(steps[position].reads), steps[position].has_effect
+    read_by_ancestors: set[Value] = set()
+    for index in reversed(range(max(position - _WINDOW, 0), position)):
+        earlier, writes = steps[index], _writes(steps[index])
+        is_ordered = follows_effects and earlier.has_effect
+        neighbour = _Neighbour(
+            index, not writes.isdisjoint(reads), is_ordered or not writes.isdisjoint(read_by_ancestors)
+        )
+        yield neighbour
+        if neighbour.feeds or neighbour.feeds_indirectly:
+            read_by_ancestors.update(earlier.reads)
+            follows_effects |= earlier.has_effect
+
+
+def _merged(earlier: Region, later: Region, is_delayed: bool) -> tuple[Region, int] | str:
+    outcome = earlier.merged(later)
+    if (
+        is_delayed
+        and not isinstance(outcome, str)
+        and outcome[1] * _HOLDING_LIMIT < _held(earlier, set(later.reads))
+    ):
+        return "the producer's operands would have to be kept for longer"
+    return outcome
+
+
 def _merge_best(steps: list[Region], position: int, refusals: list[str]) -> int | None:
     """Merge the step at `position` with its best earlier partner, and return where the result is."""
     later = steps[position]
-    if not later.executor.fuses:
+    if not later.executor.fuses_node(later.roots[0]):
         return None
-    reads = set(later.reads)
-    # Walking back: the steps that `later` depends on, and all that those read.
     ancestors: set[int] = set()
-    read_by_ancestors: set[Value] = set()
-    best: tuple[int, int, Region] | None = None
+    merges: list[tuple[Region, int, int]] = []
     reasons = []
-    for index in reversed(range(max(position - _WINDOW, 0), position)):
+    for index, feeds, feeds_indirectly in _neighbours(steps, position):
         earlier = steps[index]
-        writes = _writes(earlier)
-        feeds, feeds_indirectly = not writes.isdisjoint(reads), not writes.isdisjoint(read_by_ancestors)
-        is_related = feeds or index == position - 1 or not reads.isdisjoint(earlier.reads)
-        if earlier.executor is later.executor and is_related:
-            outcome = "another step lies between them" if feeds_indirectly else earlier.merged(later)
-            if (
-                ancestors
-                and not isinstance(outcome, str)
-                and outcome[1] * _HOLDING_LIMIT < _held(earlier, reads)
-            ):
-                outcome = "the producer's operands would have to be kept for longer"
-            if isinstance(outcome, str):
-                reasons += [f"{earlier.name} -> {later.name}: {outcome}"] * feeds
-            elif best is None or outcome[1] > best[0]:
-                best = (outcome[1], index, outcome[0])
+        if earlier.executor is later.executor and (
+            feeds or index == position - 1 or any(value in earlier.reads for value in later.reads)
+        ):
+            outcome = (
+                "another step lies between them"
+                if feeds_indirectly
+                else _merged(earlier, later, bool(ancestors))
+            )
+            if not isinstance(outcome, str):
+                merges.append((*outcome, index))
+            elif feeds:
+                reasons.append(f"{earlier.name} -> {later.name}: {outcome}")
         if feeds or feeds_indirectly:
             ancestors.add(index)
-            read_by_ancestors.update(earlier.reads)
-    if best is None:
+    if not merges:
         refusals += reasons
         return None
-    _, index, merged = best
+    merged, _, index = max(merges, key=lambda merge: merge[1])
     between = range(index + 1, position)
     before = [steps[i] for i in between if i in ancestors]
     steps[index : position + 1] = [*before, merged, *(steps[i] for i in between if i not in ancestors)]

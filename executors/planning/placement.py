@@ -1,12 +1,15 @@
 """Decides which values get a buffer, and with what strides. All others are computed where they are used."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from fusionbackend.executors.interface import Layouts
 from fusionbackend.executors.planning import layouts
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value, users_of
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir.matching import Uses, chain_to
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, hint, product
@@ -26,7 +29,7 @@ _SLOW_OPS = {
 
 def unrolled_length(node: Node, strides: Shape) -> int | None:
     """The length of a reduction that is short enough to write out, given its operand's strides."""
-    if node.prim is P.strip_sums:
+    if "dims" not in node.params:
         return None
     source, dims = node.inputs[0], node.params["dims"]
     length = product(source.shape[dim] for dim in dims)
@@ -52,10 +55,11 @@ class Placement:
         program: Program,
         input_strides: Sequence[Shape | None],
         is_fused: Callable[[Node], bool],
+        layouts_of: Callable[[Node], Layouts],
         in_memory: Callable[[Node], Sequence[Value]] = lambda _: (),
     ) -> None:
         self.program = program
-        self.natural = layouts.natural_strides(program, input_strides)
+        self.natural = layouts.natural_strides(program, input_strides, layouts_of)
         # Strides of the values in memory. An opaque value has none.
         self.buffers: dict[Value, Shape | None] = dict(zip(program.inputs, input_strides))
         # Library operands and outputs that are views of a buffer.
@@ -63,12 +67,12 @@ class Placement:
         # The buffers that hold nothing but an input's new value, laid out as the input is.
         self.updates: dict[Value, Value] = {}
         self._is_fused = is_fused
-        self._users = users_of(program)
+        self._users = Uses(program)
         self._wanted = self._wanted_strides()
 
         for node in program.nodes:
             if not is_fused(node) and node.prim.kind is not Kind.VIEW and node.prim is not P.copy:
-                self._place_library_call(node)
+                self._place_call(node, layouts_of(node))
             elif node.prim.kind is Kind.SCATTER:  # It updates its base, or else a copy of it.
                 self._place_operand(node.inputs[0], lambda _: True, any_size=True)
                 self._require(node.output, self.natural[node.inputs[0]])
@@ -133,33 +137,23 @@ class Placement:
         if not self._is_fused(value.node) and value.node.prim.kind is Kind.VIEW:
             self._place_operand(value.node.inputs[0], lambda _: True)
 
-    def _place_library_call(self, node: Node) -> None:
+    def _place_call(self, node: Node, library: Layouts) -> None:
         for position, operand in enumerate(node.inputs):
+            if model := library.model_for(node, position):
+                self._place_operand(model, lambda _: True)
             if not operand.type.opaque:
-                preferred = self.strides_of(node.inputs[1]) if self._is_cotangent(node, position) else None
-                self._place_operand(operand, lambda x, at=position: layouts.suits(node, at, x), preferred)  # type: ignore[misc]
-        predicted = layouts.library_strides(node, [self.strides_of(operand) for operand in node.inputs])
+                suits = functools.partial(library.suits, node, position)
+                self._place_operand(operand, suits, self.strides_of(model) if model else None)
+        predicted = library.forecast(node, [self.strides_of(operand) for operand in node.inputs])
         for position, value in enumerate(node.outputs):
             strides = predicted[position] if predicted else self.natural[value]
-            if node.prim is P.matmul and value in self._wanted:
-                transposed = layouts.is_matrix(Strided(value.shape, self._wanted[value])) and value.rank == 2
-                strides = self._wanted[value] if transposed else strides
+            if value in self._wanted and library.can_write(node, Strided(value.shape, self._wanted[value])):
+                strides = self._wanted[value]
             self.buffers[value] = None if value.type.opaque else strides
-
-    def _is_cotangent(self, node: Node, position: int) -> bool:
-        """Attention's backward wants its cotangent laid out like its output."""
-        if node.prim is not P.attention_backward or position:
-            return False
-        self._place_operand(node.inputs[1], lambda _: True)
-        return True
 
     def _chain_to(self, value: Value) -> tuple[Value, list[Node]]:
         """The nearest buffer or computed value above `value`, and the views in between."""
-        views = []
-        while value not in self.buffers and value.node and value.node.prim.kind is Kind.VIEW:
-            views.append(value.node)
-            value = value.node.inputs[0]
-        return value, views[::-1]
+        return chain_to(value, Kind.VIEW, until=self.buffers)
 
     def _place_operand(
         self,

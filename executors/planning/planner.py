@@ -1,5 +1,6 @@
 """From a program to a function: claim, place, fuse, compile and emit."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,8 @@ from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.rescue import Replacement, Rescue, as_program
 from fusionbackend.executors.planning.writer import Attempt, FunctionWriter
 from fusionbackend.executors.runtime.plan import PassFunction, Plan, RescueFunction
-from fusionbackend.executors.torch import TorchExecutor
-from fusionbackend.executors.tuning.competition import faster_of
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.ir.verify import verify
+from fusionbackend.lowering.ir.stages import Context, Stage, Watcher, run_stages
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.unsupported import Unsupported
 
@@ -40,9 +39,20 @@ class CompiledPass:
         return self.placement.program
 
 
-def stored_values(program: Program, input_strides: Sequence[Shape]) -> set[Value]:
-    """The values that would get a buffer if all that can be fused were."""
-    return set(Placement(program, input_strides, lambda node: node.prim.kind is not Kind.LIBRARY).buffers)
+# Takes a pass's regions, their placement and the buffers that are read, and returns the regions to run.
+Tuner = Callable[[list[Region], Placement, set[Value]], list[Region]]
+
+
+def stored_values(
+    program: Program, input_strides: Sequence[Shape], executors: Sequence[Executor]
+) -> set[Value]:
+    """The values that would get a buffer if all that can be fused were, and the last resort ran the rest."""
+    layouts = executors[-1].layouts
+    return set(
+        Placement(
+            program, input_strides, lambda x: x.prim.kind is not Kind.LIBRARY, lambda _: layouts
+        ).buffers
+    )
 
 
 def compile_pass(
@@ -51,19 +61,23 @@ def compile_pass(
     input_strides: Sequence[Shape | None],
     executors: Sequence[Executor],
     on_failure: Callable[[ExecutorFailure], None],
-    autotune: Sequence[Executor] | None = None,
+    tuner: Tuner | None = None,
     updates: Mapping[int, int] | None = None,
+    watch: Watcher | None = None,
 ) -> CompiledPass:
     """Each node goes to the first executor that claims it, and to the next if that one then fails.
 
-    With `autotune`, regions are timed, and those executors compete for them. `updates` maps outputs to
-    the inputs that they are the new values of, and whose memory they may therefore take.
+    `updates` maps outputs to the inputs that they replace, and whose memory they may therefore take.
     """
-    # Rewrites of library calls add nodes that the fusing executors then prepare too.
-    for executor in sorted(executors, key=lambda each: each.fuses):
-        if owned := {node for node in program.nodes if _owner(node, executors) is executor}:
-            program = executor.prepare(program, input_strides, owned)
-    verify(program)
+
+    def prepare(executor: Executor, program: Program, _: Context) -> Program:
+        owned = {node for node in program.nodes if _owner(node, executors) is executor}
+        return executor.prepare(program, input_strides, owned) if owned else program
+
+    # Rewrites of unfused calls add nodes that the fusing executors then prepare too.
+    in_order = sorted(executors, key=lambda each: each.fuses)
+    stages = (Stage(f"prepare_{each.name}", functools.partial(prepare, each)) for each in in_order)
+    program = run_stages(stages, program, Context(), watch)
     owners = {node: _owner(node, executors) for node in program.nodes}
     placement = _place(program, input_strides, owners)
     placement.allow_updates(updates or {})
@@ -91,8 +105,7 @@ def compile_pass(
     for executor in executors:
         failures.update(executor.compile([each for each in regions if each.executor is executor], needed))
     regions = [inherited(each, failures[each]) if each in failures else each for each in regions]
-    if autotune is not None:
-        regions = _tuned(regions, placement, needed, executors, autotune)
+    regions = tuner(regions, placement, needed) if tuner else regions
 
     kernel_seconds = time.perf_counter() - started
 
@@ -109,39 +122,14 @@ def compile_pass(
     )
 
 
-def _tuned(
-    regions: list[Region],
-    placement: Placement,
-    needed: set[Value],
-    executors: Sequence[Executor],
-    rivals: Sequence[Executor],
-) -> list[Region]:
-    def give_up(failure: ExecutorFailure) -> None:
-        raise failure.error
-
-    def plan_with(executor: Executor, part: Program, strides: Sequence[Shape | None]) -> Plan:
-        return compile_pass("region", part, strides, [executor, TorchExecutor(executor.cache)], give_up).plan
-
-    times: dict[Region, float] = {}
-    for executor in executors:
-        times.update(executor.tune([region for region in regions if region.executor is executor]))
-    for rival in rivals:
-        regions = [
-            faster_of(region, times[region], rival, placement, needed, plan_with)
-            if region in times
-            else region
-            for region in regions
-        ]
-    return regions
-
-
 def _place(
     program: Program, input_strides: Sequence[Shape | None], owners: dict[Node, Executor]
 ) -> Placement:
     return Placement(
         program,
         input_strides,
-        lambda node: owners[node].fuses,
+        lambda node: owners[node].fuses_node(node),
+        lambda node: owners[node].layouts,
         lambda node: owners[node].reads_from_memory(node),
     )
 
@@ -158,7 +146,7 @@ def _live_regions(regions: list[Region], placement: Placement) -> tuple[list[Reg
     needed = {placement.buffer_of(value) for value in placement.program.outputs}
     live = []
     for region in reversed(regions):
-        if any(value in needed for root in region.roots for value in root.outputs):
+        if region.has_effect or any(value in needed for root in region.roots for value in root.outputs):
             live.append(region)
             needed.update(region.reads)
     return live[::-1], needed

@@ -14,6 +14,7 @@ from fusionbackend.executors.planning.writer import Attempt, FunctionWriter
 from fusionbackend.executors.runtime.plan import PassFunction
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Builder, Node, Program, Value, ancestry
+from fusionbackend.lowering.ir.rewriting import Copier
 from fusionbackend.lowering.symbolic.sizes import Shape
 
 # Reports a region's failure, and compiles a program with the executors that come after its own.
@@ -73,12 +74,13 @@ def raise_unless_executors_fault(error: Exception, device: torch.device | None) 
 
 def as_program(attempt: Attempt, placement: Placement) -> Program:
     """A region as a program from its reads to its results."""
-    builder = Builder(values_only=True)
-    values = {value: builder.input(value.type) for value in attempt.region.reads}
+    copier = Copier(Builder(values_only=True))
+    copier.add_inputs(attempt.region.reads)
+    builder, values = copier.builder, copier.values
     for node in ancestry(attempt.region.roots, placement.buffers):
         # A buffer that the region does not read lies under a branch that is never taken.
         values.update((x, P.full(builder, 0, x.type)) for x in node.inputs if x not in values)
-        builder.replay(node, values)
+        copier.add(node)
     results = [(values[value], placement.buffers[value]) for value in attempt.results]
     outputs = [value if strides is None else P.copy(value, strides=strides) for value, strides in results]
     return builder.finish(outputs, placement.program.symbols)

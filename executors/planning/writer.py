@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from fusionbackend.executors.interface import Region
-from fusionbackend.executors.planning.cost import moved_bytes, picoseconds
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.runtime.plan import RUNTIME_NAMES, Buffer, Plan, Step
 from fusionbackend.lowering.ir import Kind, Value
@@ -212,13 +211,13 @@ class FunctionWriter:
             self._buffers,
             self._objects,
             self.gpu,
-            any(node.origin.checkpoint > 0 for node in program.nodes),
+            any(node.scope.spares_memory for node in program.nodes),
         )
 
     def _write_step(self, region: Region) -> None:
         reads, operands = (list(map(each, region.reads)) for each in (self.name, self.operand))
-        moved = moved_bytes(region)
-        step = Step(region.name, reads, picoseconds(region, moved), moved, operands)
+        moved = region.moved_bytes()
+        step = Step(region.name, reads, region.executor.picoseconds(region, moved), moved, operands)
         self._steps.append(step)
         origins = [node.origin for node in region.roots if node.prim.kind is not Kind.VIEW]
         if origins and (place := format_origin(origins[0])):

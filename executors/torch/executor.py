@@ -10,15 +10,18 @@ from fusionbackend.executors.interface import Executor, LibraryCall, Region
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.convolution import convolve_into, is_for_cudnn, with_biases_apart
+from fusionbackend.executors.torch.cost import arithmetic_picoseconds
+from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value, rewrite
+from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value
+from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape, Size
 from fusionbackend.lowering.symbolic.strides import with_strides
 
 # Torch's kernels for these neither wait for the GPU nor draw random numbers.
-_CAPTURABLE = (P.convolution, P.convolution_backward, P.pool, P.pool_backward, P.cumsum, P.cat)
+_CAPTURABLE = (P.convolution, P.convolution_backward, P.pool, P.pool_backward, P.cumsum, P.cat, P.assertion)
 
 
 class TorchCall(LibraryCall):
@@ -129,9 +132,14 @@ def _with_products_in_rows(program: Program) -> Program:
 class TorchExecutor(Executor):
     name = "torch"
     fuses = False
+    layouts = TORCH_LAYOUTS
 
     def claims(self, node: Node) -> bool:
         return True
+
+    def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
+        time = arithmetic_picoseconds(region.roots[0])
+        return super().picoseconds(region, moved_bytes) if time is None else time
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         on_gpu = {node for node in owned if node.output.device.type == "cuda"}

@@ -3,9 +3,12 @@
 from collections.abc import Sequence, Set
 
 from fusionbackend.executors.planning.layouts import natural_strides
+from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program, Value, rewrite
+from fusionbackend.lowering.ir import Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.matching import operand_of
+from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
 _MULTIPLE = 8
@@ -17,7 +20,7 @@ def pad_matmuls(program: Program, input_strides: Sequence[Shape | None], owned: 
     candidates = {node for node in owned if node.prim is P.matmul and _might_gain(node)}
     if not candidates:
         return program
-    natural = natural_strides(program, input_strides)
+    natural = natural_strides(program, input_strides, lambda _: TORCH_LAYOUTS)
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         if node not in candidates:
@@ -52,10 +55,9 @@ def _shortfall(size: object) -> int:
 
 
 def _padded(x: Value, rows: int, columns: int) -> Value:
-    if stretch := x.made_by(P.broadcast):  # A bias stays a vector.
-        source = stretch.inputs[0]
+    if source := operand_of(x, P.broadcast):  # A bias stays a vector.
         compact = _padded(source, rows * (source.shape[0] != 1), columns * (source.shape[1] != 1))
         return P.broadcast_to(compact, (x.shape[0] + rows, x.shape[1] + columns))
-    if turn := x.made_by(P.permute):  # A matrix and its transpose share one padded copy.
-        return P.transpose(_padded(turn.inputs[0], columns, rows))
+    if source := operand_of(x, P.permute):  # A matrix and its transpose share one padded copy.
+        return P.transpose(_padded(source, columns, rows))
     return P.pad(P.pad(x, 0, 0, rows), 1, 0, columns)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from fusionbackend.executors.interface import Cache, Region
+from fusionbackend.executors.triton.codegen.schedule import LEAST_GAIN
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.launch import compiler
@@ -19,9 +20,6 @@ from fusionbackend.executors.tuning import timing
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.symbolic.sizes import hint
-
-# A smaller gain over the default is within the noise of a measurement.
-_LEAST_GAIN = 1.03
 
 LauncherOf = Callable[[KernelSource, torch.device], Launcher]
 
@@ -78,5 +76,5 @@ def _fastest(kernel: Kernel, trials: dict[int, tuple[KernelSource, Launcher]]) -
             launcher, stream, hint(source.programs), operands, scalars, source.likely_traits()
         )
         times[index] = timing.microseconds(launch, kernel.device)
-    best = min(times, key=lambda index: times[index] * (_LEAST_GAIN if index else 1))
+    best = min(times, key=lambda index: times[index] * (LEAST_GAIN if index else 1))
     return best, times[best]

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from fusionbackend.executors.interface import Executor, Region, name_after_ops
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain
-from fusionbackend.executors.triton.codegen.source import KernelSource, write_kernel
+from fusionbackend.executors.triton.codegen.loops import write_kernel
+from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.launch.launcher import Launcher
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.symbolic.sizes import Size, hint
-
-_MOST_ROOTS = 24
-_MOST_BUFFERS = 48
 
 
 class Root:
@@ -73,31 +71,38 @@ class Kernel(Region):
         assert isinstance(later, Kernel)
         members = [*self.members, *later.members]
         domain = self.fixed_domain or later.fixed_domain or self.domain
-        if refusal := _misfit(members, domain) or self._too_large(later):
+        if refusal := _misfit(members, domain):
             return refusal
+        if tuning.is_too_large(len(members), len({*self.reads, *later.reads})):
+            return "the kernel would be too large"
+        saved = self._bytes_saved(later, domain)
+        return saved if isinstance(saved, str) else (Kernel(self.executor, members), saved)
+
+    def _bytes_saved(self, later: Kernel, domain: Domain) -> int | str:
+        """The reads that `later` would take from registers instead, or why it cannot or should not."""
+
+        def size(accesses: Iterable[tuple[Value, Size]]) -> int:
+            reach = hint(domain.rows * domain.columns)
+            return sum(min(buffer.likely_bytes, reach * buffer.dtype.itemsize) for buffer, _ in accesses)
+
         stores = {store.buffer: store for m in self.members for store in m.alone_in(domain).stores}
         ours, theirs = self._loads(domain), later._loads(domain)
-
-        def size(buffer: Value) -> int:
-            return min(buffer.likely_bytes, hint(domain.rows * domain.columns) * buffer.dtype.itemsize)
-
-        handed_over = [(stores[buffer], offset) for buffer, offset in theirs if buffer in stores]
-        if any(store.mode != "store" or store.offset != offset for store, offset in handed_over):
+        handed_over = [(buffer, offset) for buffer, offset in theirs if buffer in stores]
+        if any(
+            (stores[buffer].mode, stores[buffer].offset) != ("store", offset)
+            for buffer, offset in handed_over
+        ):
             return "the consumer reads elements that other threads compute"
-        shared = sum(size(buffer) for buffer, _ in ours.keys() & theirs.keys())
-        smaller = min(sum(size(buffer) for buffer, _ in loads) for loads in (ours, theirs))
-        if not handed_over and shared * 4 <= smaller and not (self._only_totals and later._only_totals):
+        shared = size(ours.keys() & theirs.keys())
+        is_worth_it = handed_over or tuning.share_enough(shared, min(size(ours), size(theirs)))
+        if not (is_worth_it or (self._only_totals and later._only_totals)):
             return "they share too little"
-        return Kernel(self.executor, members), shared + sum(size(store.buffer) for store, _ in handed_over)
+        return shared + size(handed_over)
 
     @property
     def _only_totals(self) -> bool:
         """Whether it only adds up partial sums, which takes little longer than its launch."""
         return all(buffer.made_by(P.strip_sums) for buffer in self.reads) and bool(self.fixed_domain)
-
-    def _too_large(self, other: Kernel) -> str | None:
-        roots, buffers = len(self.roots) + len(other.roots), len({*self.reads, *other.reads})
-        return "the kernel would be too large" if roots > _MOST_ROOTS or buffers > _MOST_BUFFERS else None
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         """Schedule the kernel and write its source. It stores only the `needed` buffers."""

@@ -4,10 +4,13 @@ from collections.abc import Sequence, Set
 
 from fusionbackend.executors.planning.layouts import natural_strides
 from fusionbackend.executors.planning.placement import unrolled_length
+from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import highest, lowest
+from fusionbackend.lowering.ir.matching import base_of
+from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, product
 from fusionbackend.lowering.symbolic.strides import memory_order
@@ -16,7 +19,7 @@ from fusionbackend.lowering.symbolic.strides import memory_order
 def prepare(
     program: Program, input_strides: Sequence[Shape | None], owned: Set[Node], processors: int
 ) -> Program:
-    natural = natural_strides(program, input_strides)
+    natural = natural_strides(program, input_strides, lambda _: TORCH_LAYOUTS)
     whole = _read_whole(program)
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
@@ -56,18 +59,11 @@ def _with_indices_checked(node: Node, table: Value, *indices: Value) -> Value:
     ranges = (P.iota(table.builder, size, table.device) for size in sizes)
     checked = [
         P.copy(P.gather(valid, index), strides=row_major_strides(index.shape))
-        if _holds_data(index)
+        if not base_of(index).made_by(P.iota)
         else index
         for valid, index in zip(ranges, indices)
     ]
     return node.prim(table, *checked, **node.params)
-
-
-def _holds_data(index: Value) -> bool:
-    """An index that only counts along its own dimension is not worth a buffer."""
-    while index.node and index.node.prim.kind is Kind.VIEW:
-        index = index.node.inputs[0]
-    return not index.made_by(P.iota)
 
 
 def _copies_for(scatter: Node) -> int:
@@ -87,8 +83,7 @@ def _scattered_over_copies(copies: int, base: Value, updates: Value, *indices: V
 
 
 def _is_in_memory(base: Value) -> bool:
-    while turn := base.made_by(P.permute):
-        base = turn.inputs[0]
+    base = base_of(base, P.permute)
     return base.node is None or base.node.prim in (P.matmul, P.write_rows)
 
 
@@ -104,7 +99,7 @@ def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> lis
         return P.reshape(P.move_dims(x, first, last), shape=shape)
 
     is_float_sum = node.prim is P.sum and x.dtype.is_floating_point
-    if is_float_sum and order == reduced + kept and hint(count) >= 16 and hint(length) >= 64:
+    if is_float_sum and order == reduced + kept and tuning.sums_in_strips(hint(length), hint(count)):
         strips = tuning.strip_count(hint(length), hint(count), processors)
         results = [P.sum(P.strip_sums(as_matrix(reduced, kept, (length, count)), strips=strips), dims=(0,))]
     elif (parts := tuning.split_count(hint(count), hint(length), processors)) > 1:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.planning.planner import ExecutorFailure, compile_pass
 from fusionbackend.executors.planning.rescue import Replacement, as_program
 from fusionbackend.executors.planning.writer import Attempt, FunctionWriter
 from fusionbackend.executors.runtime.plan import PassFunction, Plan, no_rescue
+from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.tuning import timing
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Origin, Program, Value
@@ -21,8 +23,6 @@ from fusionbackend.lowering.symbolic.sizes import Shape, atoms_of
 
 # What the rival has to win by. It costs the host more, and a CUDA graph has to stop for it.
 MARGIN_MICROSECONDS = 40.0
-
-PlanWith = Callable[[Executor, Program, Sequence[Shape | None]], Plan]
 
 
 class SubPlan:
@@ -47,13 +47,35 @@ class HandedOver(Replacement):
         writer.attempt(self, self.function, self.name, self.arguments(writer), self.results, returned=True)
 
 
-def faster_of(
+def fastest_regions(
+    executors: Sequence[Executor],
+    rivals: Sequence[Executor],
+    regions: list[Region],
+    placement: Placement,
+    needed: Collection[Value],
+) -> list[Region]:
+    """Each executor tunes its own regions, and the rivals then compete for those."""
+    times: dict[Region, float] = {}
+    for executor in executors:
+        times.update(executor.tune([region for region in regions if region.executor is executor]))
+    for rival in rivals:
+        regions = [_faster_of(x, times[x], rival, placement, needed) if x in times else x for x in regions]
+    return regions
+
+
+def _plan_with(executor: Executor, part: Program, strides: Sequence[Shape | None]) -> Plan:
+    def give_up(failure: ExecutorFailure) -> None:
+        raise failure.error
+
+    return compile_pass("region", part, strides, [executor, TorchExecutor(executor.cache)], give_up).plan
+
+
+def _faster_of(
     region: Region,
     time: float,
     rival: Executor,
     placement: Placement,
     needed: Collection[Value],
-    plan_with: PlanWith,
 ) -> Region:
     """`time` is the region's own, in microseconds."""
     # Made-up indices might be out of range.
@@ -76,23 +98,15 @@ def faster_of(
         )
     )
     if (rivals_time := rival.cache.get(key)) is None:
-        rivals_time = _time(
-            program,
-            strides,
-            placement,
-            functools.partial(plan_with, rival),
-            functools.partial(plan_with, region.executor),
-        )
+        rivals_time = _time(program, strides, placement, rival, region.executor)
         rival.cache.put(key, rivals_time)
     if rivals_time + MARGIN_MICROSECONDS >= time:
         return region
-    return HandedOver(rival, region, results, SubPlan(plan_with(rival, program, strides)))
+    return HandedOver(rival, region, results, SubPlan(_plan_with(rival, program, strides)))
 
 
-def _time(
-    program: Program, strides: Sequence[Shape], placement: Placement, *planners: Callable[..., Plan]
-) -> float:
-    """That of the first planner's plan. It is infinite if that fails, or disagrees with the second's."""
+def _time(program: Program, strides: Sequence[Shape], placement: Placement, *executors: Executor) -> float:
+    """That of the first executor's plan. It is infinite if that fails, or disagrees with the second's."""
     whole = placement.program
     sizes = [
         size for value in (*whole.inputs, *(node.output for node in whole.nodes)) for size in value.shape
@@ -104,7 +118,7 @@ def _time(
         *(hints.get(name, 0) for name in whole.symbols),
     ]
     try:
-        theirs, ours = (SubPlan(plan(program, strides)) for plan in planners)
+        theirs, ours = (SubPlan(_plan_with(each, program, strides)) for each in executors)
         torch.testing.assert_close(theirs(*arguments), ours(*arguments), rtol=0.02, atol=0.02, equal_nan=True)
         return timing.microseconds(lambda: theirs(*arguments), program.outputs[0].device)
     except Exception:

@@ -90,11 +90,11 @@ def group_norm(
     eps: Any,
 ) -> Any:
     split = (groups, floor_div(x.shape[1], groups))
-    grouped = P.reshape(x, shape=(x.shape[0], *split, *x.shape[2:]))
-    weight, bias = (each and P.reshape(each, shape=(*split, *(1,) * (x.rank - 2))) for each in (weight, bias))
+    grouped = P.restated_as(x, (x.shape[0], *split, *x.shape[2:]))
+    weight, bias = (each and P.restated_as(each, (*split, *(1,) * (x.rank - 2))) for each in (weight, bias))
     dims = tuple(range(2, grouped.rank))
     result, mean, scale, _ = _normalise_widely(grouped, dims, weight, bias, call.wide(eps))
-    return P.reshape(result, shape=x.shape), P.stop_gradient(mean), P.stop_gradient(scale)
+    return P.restated_as(result, x.shape), P.stop_gradient(mean), P.stop_gradient(scale)
 
 
 @lowers(

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Builder, TensorType, Value
 from fusionbackend.lowering.symbolic import arithmetic
-from fusionbackend.lowering.symbolic.sizes import Size, product, symbol, total
+from fusionbackend.lowering.symbolic.sizes import Expr, Size, hint, product, symbol, total
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -82,6 +82,21 @@ class ScalarTable:
 
     def original(self, size: Size) -> int | torch.SymInt:
         return size if isinstance(size, int) else self._originals[size]
+
+    def equal_forms(self, sizes: Iterable[Size]) -> dict[Size, Size]:
+        """For each size that Dynamo's guards make equal to a constant or an earlier one, that one."""
+        candidates: dict[int, list[Size]] = {}
+        forms: dict[Size, Size] = {}
+        for size in sorted(dict.fromkeys([1, *sizes]), key=lambda size: isinstance(size, Expr)):
+            others = candidates.setdefault(hint(size), [])
+            equal = (
+                x for x in others if torch_internals.is_provable(self.original(x) == self.original(size))
+            )
+            if (form := next(equal, None)) is None:
+                others.append(size)
+            else:
+                forms[size] = form
+        return forms
 
     def _size(self, expression: Any, owner: Any) -> Size:
         if expression not in self._sizes:

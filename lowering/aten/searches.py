@@ -68,5 +68,7 @@ def grouped_mm(call: Call, *_: Any, **options: Any) -> Value:
 
 
 @lowers(aten._assert_async.default, aten._assert_async.msg)
-def assertion(call: Call, *_: Any) -> Value:
-    raise Unsupported("raises an error that depends on data", Reason.DATA_DEPENDENT)
+def assertion(call: Call, condition: Value, message: str = "") -> Value:
+    if condition.numel != 1:
+        raise Unsupported("asserts a tensor that is not one number")
+    return P.assertion(P.reshape(condition, shape=()), message=message)

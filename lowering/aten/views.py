@@ -24,7 +24,7 @@ from fusionbackend.lowering.torch_internals import OpOverload
     view=True,
 )
 def reshape(call: Call, x: Value, *_: Any) -> Value:
-    return P.reshape(x, shape=call.out.shape)
+    return P.restated_as(x, call.out.shape)
 
 
 @lowers(aten.permute.default, view=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
+from fusionbackend.lowering.ir.matching import chain_to
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import dense_strides, same_layout, tile_exactly
@@ -13,7 +14,7 @@ from fusionbackend.lowering.symbolic.strides import dense_strides, same_layout, 
 
 def own_buffer(value: Value, strides: Shape | None = None) -> Value:
     if value.node:
-        value.builder.origin = value.node.origin
+        value.builder.enter(value.node)
     return P.copy(value, strides=row_major_strides(value.shape) if strides is None else strides)
 
 
@@ -34,11 +35,8 @@ def gradient_buffers(gradients: Sequence[tuple[Value, Shape]]) -> list[Value]:
 
 def _chain_from_slice(value: Value) -> list[Node]:
     """A slice, and the views and at most one cast that lead from it to `value`."""
-    chain: list[Node] = []
-    while value.node and value.node.prim in (P.permute, P.reshape, P.convert):
-        chain.insert(0, value.node)
-        value = value.node.inputs[0]
-    cut = value.made_by(P.narrow)
+    source, chain = chain_to(value, P.permute, P.reshape, P.convert)
+    cut = source.made_by(P.narrow)
     if cut is None or sum(node.prim is P.convert for node in chain) > 1:
         return []
     return [cut, *chain] if cut.params["step"] == 1 and isinstance(cut.params["start"], int) else []

@@ -1,182 +1,100 @@
-"""Splits a lowered subgraph into a forward pass and, on demand, its backward passes."""
+"""Splits a program into a forward pass and, on demand, its backward passes."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.gradient_buffers import gradient_buffers, own_buffer
-from fusionbackend.lowering.autodiff.saving import choose_saved
-from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
-from fusionbackend.lowering.autodiff.vjp import active_values, differentiate, reaching
-from fusionbackend.lowering.frontend.subgraph import Lowered
-from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes, rewrite
+from fusionbackend.lowering.autodiff.saving import SavingPolicy, choose_saved
+from fusionbackend.lowering.autodiff.vjp import Adjoint, differentiate
+from fusionbackend.lowering.ir import Builder, Program, Value, live_nodes
+from fusionbackend.lowering.ir.matching import base_of
+from fusionbackend.lowering.ir.rewriting import Copier
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import densified
-from fusionbackend.lowering.transforms.accumulation import accumulate_in_place
-from fusionbackend.lowering.transforms.chunked_loss import chunk_losses
-from fusionbackend.lowering.transforms.siblings import merge_siblings
-from fusionbackend.lowering.unsupported import Unsupported
-
-# Tells which values a program's executors would write to memory, given its inputs' strides.
-StoredValues = Callable[[Program, Sequence[Shape]], Collection[Value]]
 
 
-class Rewrites(NamedTuple):
-    """The rewrites of matmuls that suit the executors."""
+@dataclass(frozen=True)
+class Border:
+    """What the caller of a program gives and expects."""
 
-    merge: bool
-    chunk: bool
+    input_strides: Sequence[Shape]
+    needs_gradient: Sequence[bool]
+    result_strides: Sequence[Shape]
+    # Positions of tensors that may be overwritten before backward, which never relies on their memory.
+    volatile_inputs: Collection[int] = ()
+    volatile_results: Collection[int] = ()
 
 
 class Passes:
-    """`forward` returns the subgraph's results and then the values saved for backward.
+    """Gradients come from `source`. Values come from a copy without the nodes that only steer gradients.
 
-    `volatile_inputs` and `volatile_results` are the positions of tensors that may be overwritten
-    after the subgraph has run. Backward never relies on their memory. `saved_numbers`, from an earlier
-    instance for the same subgraph, makes this one save the same values.
+    Choose the `saved` values before asking for a pass.
     """
 
-    def __init__(
-        self,
-        lowered: Lowered,
-        stored_values: StoredValues,
-        rewrites: Rewrites,
-        volatile_inputs: Collection[int] = (),
-        volatile_results: Collection[int] = (),
-        saved_numbers: Sequence[int] | None = None,
-    ) -> None:
-        self._lowered = lowered
-        source = lowered.program
-        if not lowered.is_backward:
-            source = merge_siblings(source, self._needing_gradients(source)) if rewrites.merge else source
-            source = chunk_losses(source) if rewrites.chunk else source
-        self._source = source
-        self._sources = self._needing_gradients(source)
-        # Merged matmuls seem to connect more than they do, so gradient paths are read off the original.
-        active = active_values(lowered.program.nodes, self._needing_gradients(lowered.program))
-        hidden = {write.result for write in lowered.write_backs if not write.with_grad}
-        self.differentiable = [
-            position
-            for position, value in enumerate(lowered.program.outputs)
-            if value in active and position not in hidden
-        ]
-
-        builder = self._builder = Builder(values_only=True)
-        self._simplified = {value: builder.input(value.type) for value in source.inputs}
+    def __init__(self, source: Program, border: Border) -> None:
+        self.source, self._border = source, border
+        self.sources = [value for value, needed in zip(source.inputs, border.needs_gradient) if needed]
+        copier = Copier(Builder(values_only=True))
+        copier.add_inputs(source.inputs)
         for node in source.nodes:
-            builder.replay(node, self._simplified)
+            copier.add(node)
             if node.prim is P.equate:
-                self._simplified[node.inputs[1]] = self._simplified[node.output]
-        results = [self._simplified[value] for value in source.outputs]
-        outputs = [own_buffer(value, strides) for value, strides in zip(results, lowered.result_strides)]
+                copier.values[node.inputs[1]] = copier.values[node.output]
+        self.builder, self.simplified = copier.builder, copier.values
+        self._results = [self.simplified[value] for value in source.outputs]
+        self._outputs = list(map(own_buffer, self._results, border.result_strides))
+        self._volatile = {self.builder.inputs[position] for position in border.volatile_inputs}
+        # Numbers name the values in another process too.
+        self._numbered = [*self.builder.inputs, *(x for node in self.builder.nodes for x in node.outputs)]
+        self.saved: list[Value] = []
 
-        self._saved: list[Value] = []
-        every = [*builder.inputs, *(value for node in builder.nodes for value in node.outputs)]
-        written = {write.input for write in lowered.write_backs}
-        volatile = {builder.inputs[position] for position in (*volatile_inputs, *written)}
-        if saved_numbers is not None:
-            self._saved = [every[number] for number in saved_numbers]
-        elif self.differentiable:
-            seeded = [source.outputs[position] for position in self.differentiable]
-            needed = list(differentiate(source, self._sources, seeded, self._simplified).residuals.values())
-            stored = stored_values(
-                builder.finish(outputs, source.symbols), [m.strides for m in lowered.inputs]
-            )
-            self._saved = choose_saved(live_nodes(builder.nodes, results + needed), needed, stored, volatile)
-        numbers = {value: number for number, value in enumerate(every)}
-        self.saved_numbers = [numbers[value] for value in self._saved]
-        volatile.update(_base_of(results[position]) for position in volatile_results)
-        outputs += [
-            own_buffer(value) if value in volatile or value.made_by(P.narrow) else value
-            for value in self._saved
-        ]
-        self.forward = _with_copies_hoisted(builder.finish(outputs, source.symbols))
-        if any(node.prim is P.uninitialised for node in self.forward.nodes):
-            raise Unsupported("a second derivative needs a value that forward does not save")
+    def save_cheapest(
+        self, differentiable: Sequence[int], stored_by: Callable[[Program], Collection[Value]]
+    ) -> None:
+        """Enough for cotangents of any of these results. `stored_by` tells what gets a buffer anyway."""
+        needed = list(self._adjoint(differentiable).residuals.values())
+        stored = stored_by(self.builder.finish(self._outputs, self.source.symbols))
+        nodes = live_nodes(self.builder.nodes, self._results + needed)
+        self.saved = choose_saved(needed, SavingPolicy(nodes, stored, self._volatile))
 
-    def _needing_gradients(self, program: Program) -> list[Value]:
-        return [value for value, meta in zip(program.inputs, self._lowered.inputs) if meta.requires_grad]
+    @property
+    def saved_numbers(self) -> list[int]:
+        numbers = {value: number for number, value in enumerate(self._numbered)}
+        return [numbers[value] for value in self.saved]
 
-    def _reached(self, seeded: Sequence[int]) -> set[Value]:
-        original = self._lowered.program
-        reached = reaching(original.nodes, [original.outputs[i] for i in seeded])
-        return {value for value, before in zip(self._source.inputs, original.inputs) if before in reached}
+    def save_numbered(self, numbers: Sequence[int]) -> None:
+        self.saved = [self._numbered[number] for number in numbers]
 
-    def differentiable_backward(self, seeded: Sequence[int]) -> tuple[Program, list[int]]:
-        """See `gradient_program`. Also returns the position of the input behind each gradient."""
-        source = self._source
-        results, wanted = [source.outputs[i] for i in seeded], self._reached(seeded)
-        program, reached = gradient_program(
-            source, self._sources, results, self._simplified, self._builder, self._saved, wanted
-        )
-        positions = {value: position for position, value in enumerate(source.inputs)}
-        return program, [positions[value] for value in reached]
+    def forward(self) -> Program:
+        """It returns the results and then the saved values."""
+        volatile = self._volatile | {base_of(self._results[i]) for i in self._border.volatile_results}
+        kept = [own_buffer(x) if x in volatile or x.made_by(P.narrow) else x for x in self.saved]
+        return self.builder.finish(self._outputs + kept, self.source.symbols)
 
-    def backward(self, seeded: Sequence[int]) -> tuple[Program, list[int | None]]:
-        """The pass for cotangents of the `seeded` results, and where its outputs hold each input's gradient.
+    def backward(self, seeded: Sequence[int], wanted: Collection[int]) -> tuple[Program, list[int]]:
+        """The pass from saved values and the `seeded` results' cotangents to the `wanted` inputs' gradients.
 
-        It takes the saved values and then the cotangents. Equal gradients share no memory, since autograd
+        Also returns the input behind each of its outputs. Equal gradients share no memory, since autograd
         may keep a view of each as some parameter's `.grad`.
         """
-        source, reached = self._source, self._reached(seeded)
-        adjoint = differentiate(source, self._sources, [source.outputs[i] for i in seeded], self._simplified)
-        builder = Builder(values_only=True)
-        values = {value: builder.input(value.type) for value in self._saved}
-        values.update((value, builder.input(value.type)) for value in adjoint.program.inputs[: len(seeded)])
+        adjoint = self._adjoint(seeded)
+        copier = Copier(Builder(values_only=True))
+        copier.add_inputs([*self.saved, *adjoint.program.inputs[: len(seeded)]])
         for node in adjoint.program.nodes:
-            for operand in node.inputs:
-                if operand not in values:
-                    values[operand] = _recompute(adjoint.residuals[operand], builder, values)
-            builder.replay(node, values)
-
-        gradients = {x: values[g] for x, g in zip(adjoint.reached, adjoint.program.outputs) if x in reached}
+            # A forward value that was not saved is computed again just before its first use.
+            copier.values.update(
+                (x, copier[adjoint.residuals[x]]) for x in node.inputs if x not in copier.values
+            )
+            copier.add(node)
+        gradients = dict(zip(adjoint.reached, adjoint.program.outputs))
+        inputs, strides = self.source.inputs, self._border.input_strides
+        positions = [i for i, value in enumerate(inputs) if value in gradients and i in wanted]
         # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
-        outputs = {
-            value: (gradients[value], densified(value.shape, meta.strides))
-            for value, meta in zip(source.inputs, self._lowered.inputs)
-            if value in gradients
-        }
-        places = {value: place for place, value in enumerate(outputs)}
-        program = builder.finish(gradient_buffers(list(outputs.values())), source.symbols)
-        return _with_copies_hoisted(accumulate_in_place(program)), list(map(places.get, source.inputs))
+        outputs = [(copier[gradients[inputs[i]]], densified(inputs[i].shape, strides[i])) for i in positions]
+        return copier.builder.finish(gradient_buffers(outputs), self.source.symbols), positions
 
-
-def without_gradients(program: Program) -> Program:
-    """The program less the nodes that only steer gradients."""
-    return rewrite(program, lambda node, operands: None)
-
-
-def _base_of(value: Value) -> Value:
-    while value.node and isinstance(value.node.prim, P.View):
-        value = value.node.inputs[0]
-    return value
-
-
-def _recompute(wanted: Value, builder: Builder, values: dict[Value, Value]) -> Value:
-    """Replay the forward nodes between the saved values and `wanted`, just before its first use."""
-    pending = [wanted]
-    while pending:
-        value = pending[-1]
-        if value in values:
-            pending.pop()
-            continue
-        assert value.node, "backward needs an input that forward did not save"
-        missing = [operand for operand in value.node.inputs if operand not in values]
-        if missing:
-            pending += reversed(missing)
-        else:
-            builder.replay(value.node, values)
-    return values[wanted]
-
-
-def _with_copies_hoisted(program: Program) -> Program:
-    """Put each output's copy right after its source, where it can join the kernel that makes it."""
-    copies: dict[Node | None, list[Node]] = {}
-    for node in program.nodes:
-        if node.prim is P.copy:
-            copies.setdefault(node.inputs[0].node, []).append(node)
-    nodes = list(copies.get(None, ()))
-    for node in program.nodes:
-        if node.prim is not P.copy:
-            nodes += [node, *copies.get(node, ())]
-    return Program(program.inputs, nodes, program.outputs, program.symbols)
+    def _adjoint(self, seeded: Sequence[int]) -> Adjoint:
+        return differentiate(
+            self.source, self.sources, [self.source.outputs[i] for i in seeded], self.simplified
+        )

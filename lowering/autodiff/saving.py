@@ -1,11 +1,11 @@
 """Chooses which forward values to keep for backward, and which to compute again."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import networkx as nx
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.ir import Kind, Node, Recompute, Value
 
 _CHEAP_KINDS = (Kind.SOURCE, Kind.VIEW, Kind.MOVEMENT, Kind.POINTWISE)
 
@@ -16,85 +16,75 @@ def draws(node: Node) -> bool:
 
 
 def is_repeatable(node: Node) -> bool:
-    return node.prim is not P.uninitialised and not draws(node)
+    return node.prim is not P.uninitialised and not (draws(node) or node.has_effect)
 
 
-def choose_saved(
-    nodes: Sequence[Node], needed: Iterable[Value], stored: Collection[Value], volatile: Collection[Value]
-) -> list[Value]:
-    """The cheapest set of values from which backward can get all that it needs.
+class SavingPolicy:
+    """Which values backward may compute again, by each one's scope, and what it costs to save one instead.
 
     `stored` are the values that forward writes to memory in any case. `volatile` are the inputs
-    that will be overwritten before backward, so that keeping one takes a copy.
+    that may be overwritten before backward, so that keeping one takes a copy.
     """
-    needed = list(needed)
-    crosses_checkpoint = {
-        operand
-        for node in nodes
-        for operand in node.inputs
-        if operand.node and operand.node.origin.checkpoint != node.origin.checkpoint
-    }
 
-    def may_recompute(value: Value) -> bool:
-        node = value.node
-        if node is None:
+    def __init__(self, nodes: Sequence[Node], stored: Collection[Value], volatile: Collection[Value]) -> None:
+        self._stored, self._volatile = stored, volatile
+        self._crossing = {x for node in nodes for x in node.inputs if x.node and x.node.scope != node.scope}
+        # Those, and the values that they are views of.
+        self._leaving = set(self._crossing)
+        for node in reversed(nodes):
+            if node.prim.kind is Kind.VIEW and node.output in self._leaving:
+                self._leaving.add(node.inputs[0])
+
+    def is_free(self, value: Value) -> bool:
+        return value.node is None and value not in self._volatile
+
+    def may_recompute(self, value: Value) -> bool:
+        if value.node is None:
             return False
-        if node.prim.kind in (Kind.VIEW, Kind.SOURCE):
-            return True
-        if must_recompute(value):
+        kind = value.node.prim.kind
+        if kind in (Kind.VIEW, Kind.SOURCE) or self._must_recompute(value):
             return True
         # Computing a stored value again would cost the write that forward has already paid for.
-        return node.prim.kind in _CHEAP_KINDS and value not in stored and value not in crosses_checkpoint
+        return kind in _CHEAP_KINDS and value not in self._stored and value not in self._crossing
 
-    def must_recompute(value: Value) -> bool:
-        node = value.node
-        inside = node is not None and node.origin.checkpoint != 0 and is_repeatable(node)
-        return inside and not leaves_checkpoint(value)
-
-    leaving: dict[Value, bool] = {}
-    for node in reversed(nodes):
-        if node.prim.kind is Kind.VIEW and (node.output in crosses_checkpoint or leaving.get(node.output)):
-            leaving[node.inputs[0]] = True
-
-    def leaves_checkpoint(value: Value) -> bool:
-        return value in crosses_checkpoint or value in leaving
-
-    def cost_of_saving(value: Value) -> int | None:
-        if value.made_by(P.narrow) and not must_recompute(value):  # A copy of it can free a large base.
-            return max(value.likely_bytes, 1) * 3
-        if value.node and (value.node.prim.kind is Kind.VIEW or must_recompute(value)):
+    def cost(self, value: Value) -> int | None:
+        """None if it is never saved."""
+        size = max(value.likely_bytes, 1)
+        if self._must_recompute(value):
             return None
-        written_anyway = value in stored or (value.node is None and value not in volatile)
-        return max(value.likely_bytes, 1) * (1 if written_anyway else 2)
+        if value.node and value.node.prim.kind is Kind.VIEW:
+            return 3 * size if value.made_by(P.narrow) else None  # A copy of a slice can free a large base.
+        return size if value in self._stored else 2 * size
 
-    # Each value is an edge from (value, "made") to (value, "usable"); cutting it saves the value.
-    graph: nx.DiGraph = nx.DiGraph()
-    graph.add_nodes_from(("forward", "backward"))
-    free_inputs: dict[Value, None] = {}
-    seen = dict.fromkeys(needed)
-    pending = list(seen)
-    while pending:
-        value = pending.pop()
-        if value.node is None and value not in volatile:
-            free_inputs[value] = None
-            continue
-        cost = cost_of_saving(value)
-        graph.add_edge((value, "made"), (value, "usable"), **({} if cost is None else {"capacity": cost}))
-        if not may_recompute(value):
-            graph.add_edge("forward", (value, "made"))
-            continue
-        assert value.node
-        for operand in value.node.inputs:
-            graph.add_edge((operand, "usable"), (value, "made"))
-            if operand not in seen:
-                seen[operand] = None
-                pending.append(operand)
-    graph.add_edges_from(((value, "usable"), "backward") for value in needed)
+    def _must_recompute(self, value: Value) -> bool:
+        node = value.node
+        is_asked = node is not None and node.scope.recompute is Recompute.ALL and is_repeatable(node)
+        return is_asked and value not in self._leaving
 
-    cut = set(free_inputs)
+
+def choose_saved(needed: Sequence[Value], policy: SavingPolicy) -> list[Value]:
+    """The cheapest set of values from which backward can get all that it needs."""
+    candidates = _walk_up(needed, policy.may_recompute)
+    cut = set(filter(policy.is_free, candidates))
+    graph = _flow_network([value for value in candidates if value not in cut], needed, policy)
     for part in nx.weakly_connected_components(graph.subgraph(set(graph) - {"forward", "backward"})):
         cut.update(_minimum_cut(nx.DiGraph(graph.subgraph({*part, "forward", "backward"}))))
-    return _first_reached(needed, cut)
+    return [value for value in _walk_up(needed, lambda value: value not in cut) if value in cut]
+
+
+def _flow_network(values: Iterable[Value], needed: Iterable[Value], policy: SavingPolicy) -> nx.DiGraph:
+    """Each value is an edge from (value, "made") to (value, "usable"), and cutting that saves the value."""
+    graph: nx.DiGraph = nx.DiGraph()
+    graph.add_nodes_from(("forward", "backward"))
+    for value in values:
+        cost = policy.cost(value)
+        graph.add_edge((value, "made"), (value, "usable"), **({} if cost is None else {"capacity": cost}))
+        if value.node and policy.may_recompute(value):
+            graph.add_edges_from(((operand, "usable"), (value, "made")) for operand in value.node.inputs)
+        else:
+            graph.add_edge("forward", (value, "made"))
+    graph.add_edges_from(((value, "usable"), "backward") for value in needed)
+    return graph
 
 
 def _minimum_cut(graph: nx.DiGraph) -> list[Value]:
@@ -103,14 +93,13 @@ def _minimum_cut(graph: nx.DiGraph) -> list[Value]:
     return [value for value in made if (value, "usable") in after]
 
 
-def _first_reached(needed: Sequence[Value], cut: Collection[Value]) -> list[Value]:
-    """The values of `cut` that a walk up from `needed` ends at."""
-    seen = dict.fromkeys(needed)
+def _walk_up(start: Sequence[Value], goes_on: Callable[[Value], bool]) -> list[Value]:
+    seen = dict.fromkeys(start)
     pending = list(seen)
     while pending:
         value = pending.pop()
-        if value not in cut and value.node:
+        if value.node and goes_on(value):
             fresh = [operand for operand in value.node.inputs if operand not in seen]
             seen.update(dict.fromkeys(fresh))
             pending += fresh
-    return [value for value in seen if value in cut]
+    return list(seen)

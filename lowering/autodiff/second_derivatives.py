@@ -8,58 +8,64 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.autodiff.passes import Passes
 from fusionbackend.lowering.autodiff.saving import is_repeatable
 from fusionbackend.lowering.autodiff.vjp import active_values, differentiate
 from fusionbackend.lowering.ir import Builder, Program, Value
+from fusionbackend.lowering.ir.rewriting import Copier
 
 
 def gradient_program(
-    source: Program,
-    sources: Sequence[Value],
-    seeded: Sequence[Value],
-    simplified: Mapping[Value, Value],
-    forward: Builder,
-    saved: Sequence[Value],
-    wanted: Collection[Value],
-) -> tuple[Program, list[Value]]:
-    """The program, and the `wanted` sources that its outputs are the gradients of.
+    passes: Passes, seeded: Sequence[int], wanted: Collection[int]
+) -> tuple[Program, list[int]]:
+    """Like `Passes.backward`, but it first takes a stand-in for each input that needs a gradient.
 
-    It takes a stand-in for each of `sources`, whose values it never reads, then the saved values, and then
-    a cotangent for each of `seeded`. `simplified` maps the source's values to the equal ones in `forward`.
+    It never reads the values of those.
     """
-    builder = Builder()
-    values = {value: builder.input(value.type) for value in sources}
-    known = {value: builder.input(value.type) for value in saved}
-    for node in forward.nodes:
+    source, builder = passes.source, Builder()
+    paths = Copier(builder)
+    paths.add_inputs(passes.sources)
+    _retrace(passes, paths, _from_saved(passes, builder))
+    results = [source.outputs[position] for position in seeded]
+    adjoint = differentiate(source, passes.sources, results, {value: value for value in passes.simplified})
+    cotangents = [builder.input(value.type) for value in results]
+    residuals = [paths[value] for value in adjoint.residuals.values()]
+    gradients = dict(zip(adjoint.reached, Copier(builder).inline(adjoint.program, cotangents + residuals)))
+    reached = {i: value for i, value in enumerate(source.inputs) if value in gradients and i in wanted}
+    # A gradient that is constant has a derivative of zeros.
+    outputs = [P.overwrite(gradients[value], paths[value]) for value in reached.values()]
+    return builder.finish(outputs, source.symbols), list(reached)
+
+
+def _from_saved(passes: Passes, builder: Builder) -> Mapping[Value, Value]:
+    """Inputs for the saved values, and a copy of each forward value that follows from those."""
+    copier = Copier(builder)
+    copier.add_inputs(passes.saved)
+    known = copier.values
+    for node in passes.builder.nodes:
         if is_repeatable(node) and all(operand in known for operand in node.inputs):
             kept = {value: known[value] for value in node.outputs if value in known}
-            builder.replay(node, known)
+            copier.add(node)
             known.update(kept)
-    active = active_values(source.nodes, sources)
+    return known
+
+
+def _retrace(passes: Passes, paths: Copier, known: Mapping[Value, Value]) -> None:
+    """Copy the source's nodes for their gradient paths, and give each result its `known` value."""
+    source, values = passes.source, paths.values
+    active = active_values(source.nodes, passes.sources)
 
     def give_value(value: Value) -> None:
-        actual = known.get(simplified[value]) or (
-            None if value.node else P.uninitialised(builder, value.type)
-        )
+        actual = known.get(passes.simplified[value])
+        if actual is None and value.node is None:
+            actual = P.uninitialised(paths.builder, value.type)
         if actual:
             is_on_path = value in active or (value.node and not active.isdisjoint(value.node.outputs))
             values[value] = P.equate(actual, values[value]) if is_on_path else actual
 
     for value in source.inputs:
         give_value(value)
-    for node in source.nodes:
-        builder.replay(node, values)
+    for node in (node for node in source.nodes if not node.has_effect):
+        paths.add(node)
         for value in node.outputs:
             give_value(value)
-
-    adjoint = differentiate(source, sources, seeded, {value: value for value in simplified})
-    results = {value: builder.input(value.type) for value in adjoint.program.inputs[: len(seeded)]}
-    results.update((stand_in, values[value]) for stand_in, value in adjoint.residuals.items())
-    for node in adjoint.program.nodes:
-        builder.replay(node, results)
-    reached = {
-        value: results[x] for value, x in zip(adjoint.reached, adjoint.program.outputs) if value in wanted
-    }
-    # A gradient that is constant has a derivative of zeros.
-    outputs = [P.overwrite(gradient, values[value]) for value, gradient in reached.items()]
-    return builder.finish(outputs, source.symbols), list(reached)

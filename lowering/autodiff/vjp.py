@@ -70,7 +70,7 @@ def differentiate(
         incoming = [cotangents.pop(result, None) for result in node.outputs]
         if not any(incoming):
             continue
-        builder.origin = node.origin
+        builder.enter(node)
         paths = node.prim.differentiable(node)[0]
         needs = tuple(operand in active and operand in paths for operand in node.inputs)
         primal = Primal(tuple(map(stand_in, node.inputs)), tuple(map(stand_in, node.outputs)), needs)

@@ -15,8 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.registry import Call, lowers
-from fusionbackend.lowering.ir import Node, Value
+from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.matching import base_of
 
 _library = torch.library.Library("fusionbackend", "FRAGMENT")
 _library.define("either(Tensor plain, Tensor fused) -> Tensor")
@@ -28,14 +29,8 @@ attend = F.scaled_dot_product_attention
 
 @lowers(_EITHER)
 def either(call: Call, plain: Value, fused: Value) -> Value:
-    return P.either(plain, fused) if attention_behind(fused) and not attention_behind(plain) else plain
-
-
-def attention_behind(value: Value) -> Node | None:
-    """The fused attention whose result `value` is a view of."""
-    while value.node and isinstance(value.node.prim, P.View):
-        value = value.node.inputs[0]
-    return value.made_by(P.attention)
+    is_fused = [base_of(x).made_by(P.attention) is not None for x in (plain, fused)]
+    return P.either(plain, fused) if is_fused == [False, True] else plain
 
 
 def attend_both_ways(

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.frontend.tracer import Storage
 from fusionbackend.lowering.ir import Kind, Value
-from fusionbackend.lowering.prims.custom import CustomGradient
-from fusionbackend.lowering.prims.pointwise import GradientMarker
+from fusionbackend.lowering.ir.matching import base_of
+
+_MARKERS = (P.stop_gradient, P.overwrite, P.revalue, P.either)
 
 
 class EagerUse(NamedTuple):
@@ -28,7 +29,7 @@ def use_of_inputs(inputs: Sequence[Storage], saved: Sequence[tuple[Storage, Valu
         node = pending.pop().node
         if node is None:
             continue
-        if node.prim is P.convert or isinstance(node.prim, GradientMarker | CustomGradient):
+        if node.prim in (P.convert, P.custom_gradient, *_MARKERS):
             sources = node.inputs[:1]
         else:
             sources = node.inputs if node.prim.kind in (Kind.VIEW, Kind.MOVEMENT) else ()
@@ -50,8 +51,4 @@ def _among(storages: Sequence[Storage], saved: Iterable[tuple[Storage, Value]]) 
 
 
 def _original(value: Value) -> Value:
-    while value.node and (
-        value.node.prim in (P.reshape, P.permute) or isinstance(value.node.prim, GradientMarker)
-    ):
-        value = value.node.inputs[0]
-    return value
+    return base_of(value, P.reshape, P.restate, P.permute, *_MARKERS)

@@ -6,7 +6,7 @@ Torch thereby resolves indexing, keyword forms and autocast. Layers repeat, so r
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from fusionbackend.lowering.frontend import eager_forms, foreach
 from fusionbackend.lowering.ir import TensorType
 from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.prims import TensorData
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape, Size
 from fusionbackend.lowering.symbolic.strides import same_layout
 from fusionbackend.lowering.torch_internals import OpOverload
 from fusionbackend.lowering.trees import leaves, map_leaves
@@ -58,6 +58,8 @@ class AtenCall:
     results: tuple[Slot | None, ...]
     metas: tuple[TensorMeta | None, ...]
     grad_enabled: bool
+    # The sizes among those of its tensors that Dynamo's guards make equal to another, with that other.
+    equal_forms: Mapping[Size, Size]
 
 
 @dataclass(eq=False)
@@ -146,6 +148,7 @@ class _CallLog(torch_internals.TorchDispatchMode):
         return slot is not None and slot.index >= self.argument_count and not tensor.requires_grad
 
     def _log(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
+        operands = [x for x in leaves((args, kwargs), torch.Tensor) if id(x) in self.slots]
         args, kwargs = map_leaves((args, kwargs), self.describe)
         tensors = result if isinstance(result, tuple | list) else [result]
         used = [t if isinstance(t, torch.Tensor) else None for t in tensors[: aten.USED_RESULTS.get(op)]]
@@ -155,7 +158,9 @@ class _CallLog(torch_internals.TorchDispatchMode):
         with_grad = (
             self.grad_enabled if op in aten.REGISTERED and op.namespace != "aten" else torch.is_grad_enabled()
         )
-        self.recording.calls.append(AtenCall(op, args, kwargs, slots, metas, with_grad))
+        sizes = (self.scalars.convert(size) for x in (*used, *operands) if x is not None for size in x.shape)
+        forms = self.scalars.equal_forms(sizes)
+        self.recording.calls.append(AtenCall(op, args, kwargs, slots, metas, with_grad, forms))
 
     def _new_slot(self, tensor: torch.Tensor) -> Slot:
         if id(tensor) not in self.slots:

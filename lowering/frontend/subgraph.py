@@ -1,5 +1,7 @@
 """Lowers a run of recorded nodes to one program, and says how to restore aliasing at its border."""
 
+import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +12,8 @@ from fusionbackend.lowering.autodiff.vjp import active_values
 from fusionbackend.lowering.frontend.eager_saving import EagerUse, use_of_inputs, use_of_outputs
 from fusionbackend.lowering.frontend.recording import Recording, Slot, TensorMeta
 from fusionbackend.lowering.frontend.tracer import Alias, Storage, TracedTensor, Tracer, ViewStep
-from fusionbackend.lowering.ir import Origin, Program, Value
-from fusionbackend.lowering.ir.dtypes import SHORT_NAMES
+from fusionbackend.lowering.ir import Origin, Program, Recompute, Scope, Value
+from fusionbackend.lowering.ir.dtypes import DTYPES
 from fusionbackend.lowering.symbolic.sizes import Shape, product
 from fusionbackend.lowering.symbolic.strides import densified, is_dense
 from fusionbackend.lowering.trees import leaves, map_leaves
@@ -25,6 +27,8 @@ class RecordedNode:
     name: Hashable
     arguments: Sequence[Hashable]
     origin: Origin
+    # The number of the activation checkpoint that it lies in, or zero.
+    checkpoint: int = 0
     recording: Recording | None = None
     index: Any = None
 
@@ -71,7 +75,7 @@ class NodesFailed(Exception):
 def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
     """Raise `Unsupported` unless the recording lowers, to results that require grad where eager's do."""
     for meta in (*arguments, *(meta for call in recording.calls for meta in call.metas if meta)):
-        if meta.type.dtype not in SHORT_NAMES:
+        if meta.type.dtype not in DTYPES:
             raise Unsupported(f"uses a tensor of {meta.type.dtype}", Reason.UNSUPPORTED_TENSOR)
     tracer = Tracer()
     tensors = [TracedTensor(tracer.input(meta).alias) for meta in arguments]
@@ -103,17 +107,16 @@ def lower_subgraph(
         TensorMeta(tracer.host_float(name).type, (), False) for name in host_floats
     ]
     failures: dict[Hashable, Unsupported] = {}
-    for step in steps:
-        tracer.builder.origin = step.origin
-        arguments = [traced[name] for name in step.arguments]
-        try:
-            traced[step.name] = (
-                tracer.run(step.recording, arguments) if step.recording else arguments[0][step.index]
-            )
-        except Unsupported as cause:
-            # Going on finds the other failures in the same pass.
-            failures[step.name] = cause
-            traced[step.name] = _stand_in(step, tracer)
+    for checkpoint, group in itertools.groupby(steps, lambda step: step.checkpoint):
+        scope = Scope(f"checkpoint {checkpoint}", Recompute.ALL, spares_memory=True)
+        with tracer.nested(scope) if checkpoint else contextlib.nullcontext():
+            for step in group:
+                try:
+                    traced[step.name] = _trace(step, [traced[name] for name in step.arguments], tracer)
+                except Unsupported as cause:
+                    # Going on finds the other failures in the same pass.
+                    failures[step.name] = cause
+                    traced[step.name] = _stand_in(step, tracer)
     if failures:
         raise NodesFailed(failures)
 
@@ -157,6 +160,11 @@ def lower_subgraph(
         eager_use_of_inputs=use_of_inputs(list(input_storages), tracer.saved_by_eager),
         eager_use_of_outputs=use_of_outputs([alias.storage for alias in aliases], tracer.saved_by_eager),
     )
+
+
+def _trace(step: RecordedNode, arguments: Sequence[Any], tracer: Tracer) -> Any:
+    tracer.builder.origin = step.origin
+    return tracer.run(step.recording, arguments) if step.recording else arguments[0][step.index]
 
 
 def _stand_in(step: RecordedNode, tracer: Tracer) -> Any:

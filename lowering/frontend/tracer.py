@@ -6,7 +6,8 @@ calls, which is replayed forwards to read and inverted to write.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +17,10 @@ from fusionbackend.lowering import aten
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.scalars import HOST_FLOAT
 from fusionbackend.lowering.frontend.recording import AtenCall, Recording, Slot, TensorMeta
-from fusionbackend.lowering.ir import Builder, Node, TensorType, Value, ancestry, same_shape
-from fusionbackend.lowering.symbolic.sizes import hint
+from fusionbackend.lowering.ir import Builder, Kind, Scope, TensorType, Value
+from fusionbackend.lowering.ir.matching import chain_to
+from fusionbackend.lowering.ir.rewriting import Copier
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import may_overlap
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
@@ -82,16 +85,38 @@ class Tracer:
     _host_floats: dict[str, Value] = field(default_factory=dict)
     _view_programs: dict[tuple[AtenCall, TensorType], tuple[Value, list[Value]]] = field(default_factory=dict)
     _random_streams: int = 0
+    # Inside a nested call: the builder around it, the inputs that stand for its values, and the new storages.
+    _outer: Builder | None = None
+    _captured: dict[Value, Value] = field(default_factory=dict)
+    _changed: dict[Storage, None] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def nested(self, scope: Scope) -> Iterator[None]:
+        """What runs inside becomes one call, which returns the new value of each storage."""
+        outer, inner = self.builder, Builder(scope=scope)
+        self._outer, self.builder, self._captured, self._changed = outer, inner, {}, {}
+        yield
+        self._outer, self.builder = None, outer
+        body = inner.finish(storage.value for storage in self._changed)
+        for storage, value in zip(self._changed, outer.apply(P.call, list(self._captured), {"body": body})):
+            storage.value = value
+
+    def _here(self, value: Value) -> Value:
+        if value.builder is not self._outer:
+            return value
+        if value not in self._captured:
+            self._captured[value] = self.builder.input(value.type)
+        return self._captured[value]
 
     def input(self, meta: TensorMeta) -> TracedTensor:
-        value = self.builder.input(meta.type)
+        value = (self._outer or self.builder).input(meta.type)
         return TracedTensor(Alias(Storage(value, meta, value), meta), is_input=True)
 
     def host_float(self, name: str) -> Value:
         """The input that carries a Python float, added on first use."""
         if name not in self._host_floats:
             self._host_floats[name] = self.builder.input(HOST_FLOAT)
-        return self._host_floats[name]
+        return self._here(self._host_floats[name])
 
     def random(self, type: TensorType) -> Value:
         self._random_streams += 1
@@ -111,22 +136,23 @@ class Tracer:
     def _note_saved(
         self, recording: Recording, slots: dict[Slot, TracedTensor], arguments: Sequence[TracedTensor]
     ) -> None:
-        origin = self.builder.origin
-        if origin.checkpoint:  # Eager runs it again, on the same tensors.
+        if self._outer:  # Eager runs it again, on the same tensors.
             tensors = arguments
         else:
             # A user calls `clone` to be free to write to the original.
-            clones = leaves(recording.result, Slot) if origin.op == "clone" else []
+            clones = leaves(recording.result, Slot) if self.builder.origin.op == "clone" else []
             tensors = [slots[slot] for slot in (*recording.saved, *clones) if slot in slots]
         self.saved_by_eager += [(x.alias.storage, x.alias.storage.value) for x in tensors]
 
     def read(self, alias: Alias) -> Value:
-        writes = alias.storage.writes
+        writes, visible = alias.storage.writes, (self.builder, self._outer)
         stale = []
-        while alias.parent and not (alias.cached and alias.cached[1] == writes):
+        while alias.parent and not (
+            alias.cached and alias.cached[1] == writes and alias.cached[0].builder in visible
+        ):
             stale.append(alias)
             alias = alias.parent
-        value = alias.cached[0] if alias.parent and alias.cached else alias.storage.value
+        value = self._here(alias.cached[0] if alias.parent and alias.cached else alias.storage.value)
         for view in reversed(stale):
             assert view.step
             value = self._viewed(view.step, value)
@@ -162,6 +188,7 @@ class Tracer:
         for slot, meta, result in zip(call.results, call.metas, results):
             if slot and meta and result:
                 slots[slot] = TracedTensor(Alias(Storage(result, meta), meta))
+                self._changed[slots[slot].alias.storage] = None
 
     def _apply_view(
         self, call: AtenCall, op: Any, in_place: bool, slots: dict[Slot, TracedTensor], hides_writes: bool
@@ -196,17 +223,25 @@ class Tracer:
 
     def _viewed(self, step: ViewStep, base: Value) -> Value:
         start, view = self._view_program(step, base.type)
-        values = {start: base}
-        for node in ancestry([view.node] if view.node else [], ()):
-            operands = [values[operand] for operand in node.inputs]
-            values.update(zip(node.outputs, self.builder.apply(node.prim, operands, node.params)))
-        return values[view]
+        copier = Copier(self.builder, keeps_origins=False)
+        copier.values[start] = base
+        return copier[view]
 
     def _lower(
         self, call: AtenCall, op: Any, args: Any, kwargs: Any
     ) -> tuple[list[Value | None], dict[int, Value]]:
-        types = [meta.type if meta else None for meta in call.metas]
-        context = aten.Call(self.builder, types, self.host_float, self.random)
+        types = agreed = [meta.type if meta else None for meta in call.metas]
+        if forms := call.equal_forms:
+
+            def in_agreed_forms(shape: Shape) -> Shape:
+                return tuple(forms.get(size, size) for size in shape)
+
+            agreed = [type and type.with_shape(in_agreed_forms(type.shape)) for type in types]
+            args, kwargs = map_leaves(
+                (args, kwargs),
+                lambda x: P.restate(x, shape=in_agreed_forms(x.shape)) if isinstance(x, Value) else x,
+            )
+        context = aten.Call(self.builder, agreed, self.host_float, self.random)
         returned = aten.lowering_of(op)(context, *args, **kwargs)
         results = returned if isinstance(returned, tuple | list) else [returned]
         fitted = [_fit(value, type) if value and type else None for value, type in zip(results, types)]
@@ -216,28 +251,24 @@ class Tracer:
         storage = alias.storage
         if may_overlap(tuple(map(hint, storage.value.shape)), tuple(map(hint, storage.meta.strides))):
             raise Unsupported("writes to a tensor whose elements may share memory", Reason.ALIASING)
-        value = P.convert(value, alias.meta.type.dtype)
+        value = _fit(value, alias.meta.type)
         for parent, step in reversed(alias.lineage()):
             with_grad = with_grad and not step.detaches
             changes_version = changes_version and not step.hides_writes
             value = self._write_through(step, self.read(parent), value)
         if value.dtype.is_floating_point and not with_grad:
-            value = P.revalue(P.stop_gradient(value), storage.value)
-        storage.value = value
+            value = P.revalue(P.stop_gradient(value), self._here(storage.value))
+        storage.value, self._changed[storage] = value, None
         storage.writes += 1
         storage.written_with_grad |= with_grad
         storage.changes_version |= changes_version
 
     def _write_through(self, step: ViewStep, base: Value, update: Value) -> Value:
         """`base` after the view that `step` takes of it has become `update`."""
-        _, value = self._view_program(step, base.type)
-        chain: list[Node] = []
-        while value.node:
-            if not (isinstance(value.node.prim, P.View) or value.node.prim is P.stop_gradient):
-                raise Unsupported(f"writes through the view {step.op}", Reason.ALIASING)
-            chain.append(value.node)
-            value = value.node.inputs[0]
-        views = [(node.prim, node.params) for node in reversed(chain) if isinstance(node.prim, P.View)]
+        source, chain = chain_to(self._view_program(step, base.type)[1], Kind.VIEW, P.stop_gradient)
+        if source.node:
+            raise Unsupported(f"writes through the view {step.op}", Reason.ALIASING)
+        views = [(node.prim, node.params) for node in chain if isinstance(node.prim, P.View)]
         bases = [base]
         for view, params in views[:-1]:
             bases.append(self.builder.apply(view, [bases[-1]], params)[0])
@@ -253,10 +284,11 @@ def _refuse_gradient_into_detached(alias: Alias, after: TensorMeta) -> None:
 
 
 def _fit(value: Value, type: TensorType) -> Value:
-    """A lowering may leave its result in a wider type, or with other dimensions of size 1."""
-    if not same_shape(value.shape, type.shape) or value.shape.count(1) != type.shape.count(1):
+    """A lowering's result may have a wider type, other dimensions of size 1, or other forms of sizes."""
+    if value.shape != type.shape:
         ours, eager = ([hint(s) for s in shape if hint(s) != 1] for shape in (value.shape, type.shape))
         if ours != eager:
             raise Unsupported(f"its result would have shape {value.shape}, not {type.shape}")
-        value = P.reshape(value, shape=type.shape)
+        same_rank = list(map(hint, value.shape)) == list(map(hint, type.shape))
+        value = P.restate(value, shape=type.shape) if same_rank else P.restated_as(value, type.shape)
     return P.convert(P.transfer(value, device=type.device), type.dtype)

@@ -11,6 +11,8 @@ from fusionbackend.lowering.ir.nodes import (
     Primal,
     Primitive,
     Program,
+    Recompute,
+    Scope,
     TensorType,
     Update,
     Value,
@@ -18,8 +20,5 @@ from fusionbackend.lowering.ir.nodes import (
     live_nodes,
     require,
     result_types,
-    rewrite,
-    same_shape,
     same_type,
-    users_of,
 )

@@ -1,26 +1,37 @@
-"""The element types that the IR has."""
+"""The element types that the IR has, each with all that is known of it."""
+
+from typing import NamedTuple
 
 import torch
 
-LOW_PRECISION = (torch.float16, torch.bfloat16)
 
-SHORT_NAMES = {
-    torch.bool: "bool",
-    torch.uint8: "u8",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
+class DType(NamedTuple):
+    # Its name in printed programs, and in each library that has it.
+    short: str
+    triton: str
+    nvfuser: str | None = None
+    cudnn: str | None = None
+    # The type that arithmetic on it is carried out in, if that is another.
+    computed_in: torch.dtype | None = None
+
+
+DTYPES = {
+    torch.bool: DType("bool", "int1", "Bool"),
+    torch.uint8: DType("u8", "uint8"),
+    torch.int8: DType("i8", "int8"),
+    torch.int16: DType("i16", "int16"),
+    torch.int32: DType("i32", "int32", "Int32", "INT32"),
+    torch.int64: DType("i64", "int64", "Int", "INT64"),
+    torch.float16: DType("f16", "float16", "Half", "HALF", computed_in=torch.float32),
+    torch.bfloat16: DType("bf16", "bfloat16", "BFloat16", "BFLOAT16", computed_in=torch.float32),
+    torch.float32: DType("f32", "float32", "Float", "FLOAT"),
+    torch.float64: DType("f64", "float64", "Double"),
 }
+LOW_PRECISION = tuple(dtype for dtype, facts in DTYPES.items() if facts.computed_in)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type that arithmetic on `dtype` is carried out in."""
-    return torch.float32 if dtype in LOW_PRECISION else dtype
+    return DTYPES[dtype].computed_in or dtype
 
 
 def lowest(dtype: torch.dtype) -> float:

@@ -3,10 +3,7 @@
 import hashlib
 from typing import Any
 
-import torch
-
 from fusionbackend.lowering.ir.nodes import Program
-from fusionbackend.lowering.prims import TensorData
 from fusionbackend.lowering.symbolic.sizes import Expr, atoms_of
 from fusionbackend.lowering.trees import map_leaves
 
@@ -16,7 +13,7 @@ def fingerprint(program: Program, *context: Any) -> str:
     numbers = {value: index for index, value in enumerate(program.inputs)}
     parts: list[Any] = [context, program.symbols, [value.type for value in program.inputs]]
     for node in program.nodes:
-        parts.append((node.prim, [numbers[x] for x in node.inputs], node.params, node.origin))
+        parts.append((node.prim, [numbers[x] for x in node.inputs], node.params, node.origin, node.scope))
         for value in node.outputs:
             numbers[value] = len(numbers)
     parts.append([numbers[value] for value in program.outputs])
@@ -26,8 +23,6 @@ def fingerprint(program: Program, *context: Any) -> str:
 def _in_full(leaf: Any) -> Any:
     if isinstance(leaf, Expr):
         return leaf, [(atom.hint, atom.low, atom.high) for atom in atoms_of(leaf)]
-    if isinstance(leaf, TensorData):
-        tensor = leaf.tensor
-        content = tensor.cpu().contiguous().view(-1).view(torch.uint8).tolist()
-        return tensor.shape, tensor.dtype, tensor.device, hashlib.sha256(bytes(content)).hexdigest()
-    return leaf
+    if isinstance(leaf, Program):
+        return fingerprint(leaf)
+    return leaf.digest() if hasattr(leaf, "digest") else leaf

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -37,13 +37,9 @@ class TensorType(NamedTuple):
         return TensorType(self.shape, dtype, self.device)
 
 
-def same_shape(a: Shape, b: Shape) -> bool:
-    """Sizes that differ in form may still be equal by one of Dynamo's guards, so hints decide."""
-    return a == b or (len(a) == len(b) and all(hint(p) == hint(q) for p, q in zip(a, b)))
-
-
 def same_type(a: TensorType, b: TensorType) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and same_shape(a.shape, b.shape)
+    """Sizes are equal only by proof, and never by their hints."""
+    return a.dtype == b.dtype and a.device == b.device and a.shape == b.shape
 
 
 @dataclass(frozen=True)
@@ -54,8 +50,24 @@ class Origin:
     file: str = ""
     line: int = 0
     module: str = ""
-    # The activation checkpoint that the code ran in; zero for none.
-    checkpoint: int = 0
+
+
+class Recompute(enum.Enum):
+    """Which of a scope's values backward computes again, where it could have them saved."""
+
+    # Elementwise work and views, if that saves bytes.
+    CHEAP = enum.auto()
+    # All but those that leave the scope.
+    ALL = enum.auto()
+
+
+class Scope(NamedTuple):
+    """A part of a program with a policy of its own for what to save."""
+
+    name: str = ""
+    recompute: Recompute = Recompute.CHEAP
+    # Whether the user has asked to trade time for memory in it.
+    spares_memory: bool = False
 
 
 class Value:
@@ -129,20 +141,38 @@ class Node:
     inputs: tuple[Value, ...]
     params: dict[str, Any]
     origin: Origin
+    scope: Scope
     outputs: tuple[Value, ...] = ()
 
     @property
     def output(self) -> Value:
         return self.outputs[0]
 
+    @property
+    def programs(self) -> list[Program]:
+        return [x for x in self.params.values() if isinstance(x, Program)] if self.prim.holds_programs else []
 
-@dataclass
+    @property
+    def has_effect(self) -> bool:
+        prim = self.prim
+        return prim.has_effect or (prim.holds_programs and any(x.has_effect for x in self.programs))
+
+
+@dataclass(eq=False)
 class Program:
+    """One that a node holds reads only its own inputs, and may use the symbols of the one around it."""
+
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
     # The sizes that the caller passes after the inputs.
     symbols: tuple[str, ...] = ()
+    # Set once gradients no longer matter.
+    values_only: bool = False
+
+    @property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.nodes)
 
 
 class Kind(enum.Enum):
@@ -183,6 +213,10 @@ class Primitive:
     kind: ClassVar[Kind]
     # Whether two calls on the same operands may share one result.
     shareable: ClassVar[bool] = True
+    # Whether its nodes run even if their results are unused, and in their order among such nodes.
+    has_effect: ClassVar[bool] = False
+    # Whether some of its parameters are programs.
+    holds_programs: ClassVar[bool] = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -221,6 +255,9 @@ class Primitive:
         """A simpler value that is equal, for use once gradients have been derived."""
         return None
 
+    def prune(self, node: Node, needed: Container[Value]) -> None:
+        """Drop from a node that holds programs whatever only its unneeded results use."""
+
 
 class Update(Primitive):
     """Its result is its first operand with some elements changed."""
@@ -242,6 +279,7 @@ class Builder:
     # Set once gradients no longer matter, which allows more folding.
     values_only: bool = False
     origin: Origin = field(default_factory=Origin)
+    scope: Scope = field(default_factory=Scope)
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     _known: dict[tuple[Any, ...], tuple[Value, ...]] = field(default_factory=dict)
@@ -266,21 +304,19 @@ class Builder:
 
     def append(self, prim: Primitive, operands: Sequence[Value], params: dict[str, Any]) -> tuple[Value, ...]:
         """Add a node exactly as given."""
-        node = Node(prim, tuple(operands), params, self.origin)
+        node = Node(prim, tuple(operands), params, self.origin, self.scope)
         node.outputs = tuple(Value(type, self, node) for type in result_types(node))
         self.nodes.append(node)
         return node.outputs
 
-    def replay(self, node: Node, values: dict[Value, Value]) -> None:
-        """Add another program's node; `values` maps that program's values to this one's."""
-        self.origin = node.origin
-        results = self.apply(node.prim, [values[operand] for operand in node.inputs], node.params)
-        values.update(zip(node.outputs, results, strict=True))
+    def enter(self, node: Node) -> None:
+        """Give the nodes that follow this one's origin and scope."""
+        self.origin, self.scope = node.origin, node.scope
 
     def finish(self, outputs: Iterable[Value], symbols: tuple[str, ...] = ()) -> Program:
         """The program that computes `outputs`, without its dead code."""
         results = list(outputs)
-        return Program(list(self.inputs), live_nodes(self.nodes, results), results, symbols)
+        return Program(list(self.inputs), live_nodes(self.nodes, results), results, symbols, self.values_only)
 
 
 def result_types(node: Node) -> list[TensorType]:
@@ -293,11 +329,14 @@ def result_types(node: Node) -> list[TensorType]:
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
-    needed = {value.node for value in outputs}
+    needed, live = set(outputs), []
     for node in reversed(nodes):
-        if node in needed:
-            needed.update(operand.node for operand in node.inputs)
-    return [node for node in nodes if node in needed]
+        if not needed.isdisjoint(node.outputs) or node.has_effect:
+            if node.prim.holds_programs:
+                node.prim.prune(node, needed)
+            needed.update(node.inputs)
+            live.append(node)
+    return live[::-1]
 
 
 def ancestry(roots: Sequence[Node], boundary: Container[Value]) -> list[Node]:
@@ -312,28 +351,3 @@ def ancestry(roots: Sequence[Node], boundary: Container[Value]) -> list[Node]:
         else:
             ordered[pending.pop()] = None
     return list(ordered)
-
-
-def rewrite(program: Program, rule: Callable[[Node, list[Value]], Sequence[Value] | None]) -> Program:
-    """A copy of a program whose gradients are already derived, with some nodes replaced.
-
-    `rule` gets each node and its operands in the copy, and returns its results, or None to keep it.
-    """
-    builder = Builder(values_only=True)
-    values = {value: builder.input(value.type) for value in program.inputs}
-    for node in program.nodes:
-        builder.origin = node.origin
-        if results := rule(node, [values[operand] for operand in node.inputs]):
-            values.update(zip(node.outputs, results, strict=True))
-        else:
-            builder.replay(node, values)
-    return builder.finish((values[value] for value in program.outputs), program.symbols)
-
-
-def users_of(program: Program) -> dict[Value, list[Node]]:
-    users: dict[Value, list[Node]] = {value: [] for value in program.inputs}
-    for node in program.nodes:
-        for operand in dict.fromkeys(node.inputs):
-            users[operand].append(node)
-        users.update((result, []) for result in node.outputs)
-    return users

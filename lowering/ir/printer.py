@@ -1,17 +1,18 @@
 """Prints a program so that it reads like Python."""
 
 import os
+import textwrap
 from typing import Any
 
 import torch
 
-from fusionbackend.lowering import prims
-from fusionbackend.lowering.ir.dtypes import SHORT_NAMES
-from fusionbackend.lowering.ir.nodes import Origin, Program, TensorType, Value
+from fusionbackend.lowering.ir.dtypes import DTYPES
+from fusionbackend.lowering.ir.matching import base_of
+from fusionbackend.lowering.ir.nodes import PRIMITIVES, Origin, Program, TensorType, Value
 
 
 def format_type(type: TensorType) -> str:
-    return "opaque" if type.opaque else f"{SHORT_NAMES[type.dtype]}{list(type.shape)}"
+    return "opaque" if type.opaque else f"{DTYPES[type.dtype].short}{list(type.shape)}"
 
 
 def format_origin(origin: Origin) -> str:
@@ -21,8 +22,11 @@ def format_origin(origin: Origin) -> str:
     return text.encode("unicode_escape").decode()
 
 
-def _format_param(value: Any) -> str:
-    return repr(str(value)) if isinstance(value, torch.device) else repr(value)
+def _format_param(key: str, value: Any) -> str:
+    """A program goes by the name that its definition has just been given."""
+    return (
+        key if isinstance(value, Program) else repr(str(value) if isinstance(value, torch.device) else value)
+    )
 
 
 def format_program(program: Program, name: str = "program") -> str:
@@ -34,17 +38,20 @@ def format_program(program: Program, name: str = "program") -> str:
     place = ""
     for node in program.nodes:
         # A constant is shown where it is used.
-        if (constant := prims.constant_value(node.output)) is not None:
-            names[node.output] = repr(constant)
+        if node.outputs and (source := base_of(node.output).made_by(PRIMITIVES["constant"])):
+            names[node.output] = repr(source.params["value"])
             continue
-        if (origin := format_origin(node.origin)) != place:
+        scope = f" [{node.scope.name}]" if node.scope.name else ""
+        if (origin := format_origin(node.origin) + scope) != place:
             place = origin
             lines.append(f"    # {origin}")
+        nested = (format_program(x, key) for key, x in node.params.items() if isinstance(x, Program))
+        lines += [textwrap.indent(text.rstrip(), "    ") for text in nested]
         for value in node.outputs:
             names[value] = f"t{len(names)}"
         arguments = [names[operand] for operand in node.inputs]
-        arguments += [f"{key}={_format_param(value)}" for key, value in node.params.items()]
-        targets = ", ".join(names[value] for value in node.outputs)
+        arguments += [f"{key}={_format_param(key, value)}" for key, value in node.params.items()]
+        targets = ", ".join(names[value] for value in node.outputs) or "()"
         types = ", ".join(format_type(value.type) for value in node.outputs)
         lines.append(f"    {targets} = {node.prim}({', '.join(arguments)})  # {types}")
     lines.append(f"    return [{', '.join(names[value] for value in program.outputs)}]")

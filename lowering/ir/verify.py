@@ -4,10 +4,10 @@ from fusionbackend.lowering.ir.nodes import Program, Value, require, result_type
 from fusionbackend.lowering.symbolic.sizes import symbols_of
 
 
-def verify(program: Program) -> None:
+def verify(program: Program, outer_symbols: frozenset[str] = frozenset()) -> None:
     """Raise `IRError` unless each value is defined once, before its uses, with the type its rule gives."""
     defined: set[Value] = set()
-    symbols = frozenset(program.symbols)
+    symbols = outer_symbols.union(program.symbols)
 
     def define(value: Value) -> None:
         require(value not in defined, "a value is defined twice")
@@ -20,6 +20,8 @@ def verify(program: Program) -> None:
         define(value)
     for node in program.nodes:
         require(defined.issuperset(node.inputs), f"{node.prim} uses a value before its definition")
+        for inner in node.programs:
+            verify(inner, symbols)
         types = result_types(node)
         require(len(types) == len(node.outputs), f"{node.prim} has the wrong number of results")
         for value, type in zip(node.outputs, types):

@@ -1,9 +1,17 @@
 """The primitives. Each is defined in one place, with its shape rule, torch reference and VJP rule."""
 
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
+from fusionbackend.lowering.prims.effects import assertion, assumption
 from fusionbackend.lowering.prims.indexing import coordinates_along, gather, order, pick, scatter, take_along
-from fusionbackend.lowering.prims.linalg import convolution, convolution_backward, matmul, write_rows
+from fusionbackend.lowering.prims.linalg import (
+    convolution,
+    convolution_backward,
+    matmul,
+    plain_product,
+    write_rows,
+)
 from fusionbackend.lowering.prims.movement import cat, copy, flip, pad, splice, transfer
+from fusionbackend.lowering.prims.nested import call, custom_gradient
 from fusionbackend.lowering.prims.pointwise import (
     Pointwise,
     abs,
@@ -108,6 +116,8 @@ from fusionbackend.lowering.prims.views import (
     permute,
     replaced,
     reshape,
+    restate,
+    restated_as,
     transpose,
     viewed,
 )

@@ -14,8 +14,8 @@ from fusionbackend.lowering.ir import (
     Update,
     Value,
     require,
-    same_shape,
 )
+from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.symbolic.arithmetic import within
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint
 
@@ -24,7 +24,7 @@ def _indexed_shape(x: TensorType, indices: Sequence[TensorType]) -> Shape:
     require(0 < len(indices) <= len(x.shape), "wrong number of indices")
     for index in indices:
         require(index.dtype is torch.int64 and index.device == x.device, "an index has the wrong type")
-        require(same_shape(index.shape, indices[0].shape), "the indices differ in shape")
+        require(index.shape == indices[0].shape, "the indices differ in shape")
     return indices[0].shape + x.shape[len(indices) :]
 
 
@@ -78,7 +78,7 @@ class Pick(Primitive):
 
     def infer(self, x: TensorType, index: TensorType, dim: int) -> TensorType:
         shape = P.replaced(x.shape, dim, 1)
-        require(index.dtype is torch.int64 and same_shape(index.shape, shape), "the index does not fit")
+        require(index.dtype is torch.int64 and index.shape == shape, "the index does not fit")
         return x.with_shape(shape)
 
     def reference(self, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
@@ -106,9 +106,7 @@ class Pick(Primitive):
 
 def _is_shifted_row(x: Value, dim: int) -> bool:
     """Whether `x` is, up to casts, something minus one number for each row."""
-    while cast := x.made_by(P.convert):
-        x = cast.inputs[0]
-    difference = x.made_by(P.sub)
+    difference = base_of(x, P.convert).made_by(P.sub)
     shift = difference.inputs[1].made_by(P.broadcast) if difference else None
     return shift is not None and shift.inputs[0].shape[dim] == 1
 
@@ -124,7 +122,7 @@ class Scatter(Update):
     def infer(
         self, base: TensorType, updates: TensorType, *indices: TensorType, accumulate: bool
     ) -> TensorType:
-        fits = updates.dtype == base.dtype and same_shape(updates.shape, _indexed_shape(base, indices))
+        fits = updates.dtype == base.dtype and updates.shape == _indexed_shape(base, indices)
         require(fits, "the updates do not fit")
         return base
 

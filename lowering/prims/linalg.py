@@ -15,9 +15,9 @@ from fusionbackend.lowering.ir import (
     Update,
     Value,
     require,
-    same_shape,
     same_type,
 )
+from fusionbackend.lowering.ir.matching import Uses
 from fusionbackend.lowering.symbolic.sizes import Shape
 
 
@@ -33,7 +33,7 @@ class Matmul(Primitive):
         self, a: TensorType, b: TensorType, addend: TensorType | None = None, dtype: torch.dtype | None = None
     ) -> TensorType:
         require(len(a.shape) in (2, 3) and a.dtype == b.dtype, "the operands differ")
-        require(same_shape((*a.shape[:-2], a.shape[-1]), b.shape[:-1]), "the shapes do not match")
+        require((*a.shape[:-2], a.shape[-1]) == b.shape[:-1], "the shapes do not match")
         result = a.with_shape((*a.shape[:-1], b.shape[-1])).with_dtype(dtype or a.dtype)
         require(addend is None or same_type(addend, result), "the addend does not fit")
         return result
@@ -135,3 +135,9 @@ matmul = Matmul("matmul")
 write_rows = WriteRows("write_rows")
 convolution = Convolution("convolution")
 convolution_backward = ConvolutionBackward("convolution_backward")
+
+
+def plain_product(value: Value, uses: Uses) -> Node | None:
+    """The matmul that makes a value with one use, unless that adds to something or widens."""
+    node = uses.sole(value, matmul)
+    return node if node and len(node.inputs) == 2 and not node.params else None

@@ -16,7 +16,6 @@ from fusionbackend.lowering.ir import (
     TensorType,
     Value,
     require,
-    same_shape,
     same_type,
 )
 from fusionbackend.lowering.ir.dtypes import compute_dtype
@@ -138,7 +137,7 @@ def holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
 class Where(Pointwise):
     def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
         require(condition.dtype is torch.bool, "the condition is not boolean")
-        require(same_shape(condition.shape, a.shape), "the condition has another shape")
+        require(condition.shape == a.shape, "the condition has another shape")
         return super().infer(a, b)
 
     def fold_values(self, condition: Value, a: Value, b: Value) -> Value | None:

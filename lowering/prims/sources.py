@@ -1,5 +1,6 @@
 """Primitives that make values from nothing: constants, positions and random numbers."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Builder, Kind, Operand, Primitive, TensorType, Value, require
+from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.prims.philox import philox_uniform
 from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size
 
@@ -60,6 +62,12 @@ class TensorData:
 
     def __repr__(self) -> str:
         return f"<{self.tensor.numel()} values>"
+
+    def digest(self) -> tuple[Any, ...]:
+        """Its part of a program's fingerprint."""
+        tensor = self.tensor
+        content = tensor.cpu().contiguous().view(-1).view(torch.uint8).tolist()
+        return tensor.shape, tensor.dtype, tensor.device, hashlib.sha256(bytes(content)).hexdigest()
 
 
 class Literal(Primitive):
@@ -139,7 +147,5 @@ def constant_value(value: Operand) -> Any:
     """The number or size that fills `value`, or None."""
     if not isinstance(value, Value):
         return value
-    node = value.node
-    while node and node.prim.kind is Kind.VIEW:
-        node = node.inputs[0].node
-    return node.params["value"] if node and node.prim is constant else None
+    node = base_of(value).made_by(constant)
+    return node.params["value"] if node else None

@@ -1,5 +1,6 @@
 """Primitives that only change how coordinates map to elements, so that strides can express them."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ def viewed(layout: Strided | None, views: Iterable[Node]) -> Strided | None:
 
 class Reshape(View):
     def infer(self, x: TensorType, shape: Shape) -> TensorType:
-        require(hint(product(x.shape)) == hint(product(shape)), "the element count changes")
+        require(product(x.shape) == product(shape), "the element count changes")
         return x.with_shape(shape)
 
     def reference(self, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -78,6 +79,37 @@ class Reshape(View):
 
     def write_through(self, base: Value, update: Value, shape: Shape) -> Value:
         return reshape(update, shape=base.shape)
+
+
+class Restate(View):
+    """The same tensor, with sizes in another form that one of Dynamo's guards makes equal.
+
+    Only lowering, which has torch's word for that, may make a new one.
+    """
+
+    def infer(self, x: TensorType, shape: Shape) -> TensorType:
+        require(list(map(hint, x.shape)) == list(map(hint, shape)), "the sizes differ")
+        return x.with_shape(shape)
+
+    def reference(self, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        return x.view(shape)
+
+    def vjp(self, primal: Primal, g: Value, shape: Shape) -> list[Value]:
+        return [restate(g, shape=primal.inputs[0].shape)]
+
+    def fold(self, x: Value, shape: Shape) -> Value | None:
+        if inner := x.made_by(restate):
+            return restate(inner.inputs[0], shape=shape)
+        return x if x.shape == shape else None
+
+    def source_coordinates(self, source: Shape, at: Shape, shape: Shape) -> Shape:
+        return at
+
+    def restride(self, x: Strided, shape: Shape) -> Strided:
+        return Strided(shape, x.strides, x.offset)
+
+    def write_through(self, base: Value, update: Value, shape: Shape) -> Value:
+        return restate(update, shape=base.shape)
 
 
 def inverse_permutation(dims: Sequence[int]) -> tuple[int, ...]:
@@ -125,7 +157,7 @@ class Broadcast(View):
 
     def infer(self, x: TensorType, shape: Shape) -> TensorType:
         require(len(shape) == len(x.shape), "the rank changes")
-        require(all(a == 1 or hint(a) == hint(b) for a, b in zip(x.shape, shape)), "a size is not 1")
+        require(all(a == 1 or a == b for a, b in zip(x.shape, shape)), "a size is not 1")
         return x.with_shape(shape)
 
     def reference(self, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -193,6 +225,7 @@ class Narrow(View):
 
 
 reshape = Reshape("reshape")
+restate = Restate("restate")
 permute = Permute("permute")
 broadcast = Broadcast("broadcast")
 narrow = Narrow("narrow")
@@ -201,7 +234,7 @@ narrow = Narrow("narrow")
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))
-    return tuple(max(sizes, key=lambda size: (hint(size) != 1, size != 1)) for sizes in columns)
+    return tuple(max(sizes, key=lambda size: size != 1) for sizes in columns)
 
 
 def broadcast_to(x: Value, shape: Sequence[Size]) -> Value:
@@ -209,10 +242,20 @@ def broadcast_to(x: Value, shape: Sequence[Size]) -> Value:
     shape = tuple(shape)
     if x.shape == shape:
         return x
-    padded = (1,) * (len(shape) - x.rank) + x.shape
-    # Torch has already guarded that a symbolic size which it stretches is 1.
-    source = tuple(1 if hint(old) == 1 and hint(new) != 1 else old for old, new in zip(padded, shape))
-    return broadcast(reshape(x, shape=source), shape=shape)
+    return broadcast(reshape(x, shape=(1,) * (len(shape) - x.rank) + x.shape), shape=shape)
+
+
+def restated_as(x: Value, shape: Shape) -> Value:
+    """A reshape whose element count torch has guarded, in a form that may have no proof here."""
+    if x.numel == product(shape):
+        return reshape(x, shape=shape)
+    if list(map(hint, x.shape)) != list(map(hint, shape)) or sum(map(operator.ne, x.shape, shape)) > 1:
+        groups = reshape_groups(x.shape, shape)
+        x = reshape(x, shape=tuple(product(x.shape[dim] for dim in old) for old, _ in groups))
+        return reshape(
+            restate(x, shape=tuple(product(shape[dim] for dim in new) for _, new in groups)), shape=shape
+        )
+    return restate(x, shape=shape)
 
 
 def move_dims(x: Value, first: Sequence[int] = (), last: Sequence[int] = ()) -> Value:

@@ -1,1 +1,32 @@
-"""The rewrites, in the order in which they run."""
+"""The rewrites, in the order in which they run. To add one, write its file and give it a line here."""
+
+from fusionbackend.lowering.ir.stages import Stage
+from fusionbackend.lowering.transforms.attention import rewrite_attention
+from fusionbackend.lowering.transforms.calls import inline_calls
+from fusionbackend.lowering.transforms.chained_products import chain_products
+from fusionbackend.lowering.transforms.chunked_loss import chunk_losses
+from fusionbackend.lowering.transforms.early_copies import hoist_copies
+from fusionbackend.lowering.transforms.joined_slices import join_slices
+from fusionbackend.lowering.transforms.scatter_onto_sums import scatter_onto_sums
+from fusionbackend.lowering.transforms.siblings import merge_siblings
+from fusionbackend.lowering.transforms.wide_gradients import widen_gradients
+
+# These keep exactly eager's gradient paths. Which results require grad is read off the program after them.
+OPENING = [
+    Stage("inline_calls", inline_calls),
+]
+BEFORE_DIFFERENTIATION = [
+    Stage("attention", rewrite_attention),
+    Stage("merge_siblings", merge_siblings),
+    Stage("chunk_losses", chunk_losses),
+]
+ON_FORWARD = [
+    Stage("hoist_copies", hoist_copies),
+]
+ON_BACKWARD = [
+    Stage("join_slices", join_slices),
+    Stage("chain_products", chain_products),
+    Stage("widen_gradients", widen_gradients),
+    Stage("scatter_onto_sums", scatter_onto_sums),
+    Stage("hoist_copies", hoist_copies),
+]

@@ -7,56 +7,46 @@ from collections.abc import Sequence
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.frontend.attention_choice import attention_behind
 from fusionbackend.lowering.ir import Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.rewriting import Replay
+from fusionbackend.lowering.ir.matching import base_of, chain_to, unstretched
+from fusionbackend.lowering.ir.rewriting import Rewriter
+from fusionbackend.lowering.ir.stages import Context
 from fusionbackend.lowering.symbolic.arithmetic import exact_quotient, maximum
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol
+from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.masks import HIDDEN, Element, MaskProof, laid_out, prove_mask
 
-# What a guard may not compute: it would be slow, or would draw other numbers than the program.
-_NOT_IN_GUARDS = (P.matmul, P.attention, P.convolution, P.seed)
+# What a check may not compute: it would be slow, or would draw other numbers than the program.
+_NOT_IN_CHECKS = (P.matmul, P.attention, P.convolution, P.seed)
 
 
-def rewrite_attention(program: Program, guarded: bool) -> tuple[Program, Program | None]:
-    """The rewritten program, and a guard if it relies on the contents of its inputs.
-
-    The guard takes the same inputs, and returns zero if the program is right for them. Without
-    `guarded`, masks that would need one are left as they are.
-    """
+def rewrite_attention(program: Program, context: Context) -> Program:
+    """Where nothing may be assumed, a mask that depends on the inputs' contents is left as it is."""
     if not any(node.prim is P.attention for node in program.nodes):
-        return program, None
-    rewriter = _Rewriter(program, guarded)
+        return program
+    rewriter = _Rewriter(program, context.may_assume)
     choices = (node for node in program.nodes if node.prim is P.either)
-    alternatives = {attention_behind(node.inputs[1]) for node in choices}
-    chosen = set()
-    for node in program.nodes:
-        rewriter.builder.origin = node.origin
+    alternatives = {base_of(node.inputs[1]).node for node in choices}
+    chosen: set[Node | None] = set()
+
+    def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
         if node.prim is P.attention and (results := rewriter.attention(node, node in alternatives)):
-            rewriter.values.update(zip(node.outputs, results))
             chosen.add(node)
-        elif node.prim is P.either:
-            is_fused = attention_behind(node.inputs[1]) in chosen
-            rewriter.values[node.output] = rewriter.values[node.inputs[is_fused]]
-        rewriter.add(node)
-    rewritten = rewriter.finish()
-    if not rewriter.violations:
-        return rewritten, None
-    violations = functools.reduce(operator.add, rewriter.violations)
-    return rewritten, rewriter.builder.finish([violations], program.symbols)
+            return results
+        return [operands[base_of(node.inputs[1]).node in chosen]] if node.prim is P.either else None
+
+    return rewriter.run(rule)
 
 
-class _Rewriter(Replay):
-    def __init__(self, program: Program, guarded: bool) -> None:
+class _Rewriter(Rewriter):
+    def __init__(self, program: Program, may_assume: bool) -> None:
         super().__init__(program)
-        # Counts of the elements that break an assumption. Layers share theirs, as common subexpressions.
-        self.violations: dict[Value, None] = {}
-        self._guarded = guarded
+        self._may_assume = may_assume
         self._proofs: dict[tuple[Value, Shape], MaskProof | None] = {}
         self._costly: set[Value] = set()
         for node in program.nodes:
-            if node.prim in _NOT_IN_GUARDS or not self._costly.isdisjoint(node.inputs):
+            if node.prim in _NOT_IN_CHECKS or not self._costly.isdisjoint(node.inputs):
                 self._costly.update(node.outputs)
 
     def attention(self, node: Node, is_alternative: bool) -> Sequence[Value] | None:
@@ -89,14 +79,14 @@ class _Rewriter(Replay):
         """The operand, if any, that stands in for the mask's data. None if the mask has to stay."""
         elements = [element for element, _ in proof.key_flags] + proof.segments
         if elements and not (
-            self._guarded and self._costly.isdisjoint(element.value for element in elements)
+            self._may_assume and self._costly.isdisjoint(element.value for element in elements)
         ):
             return None
         tables = [table for element in elements if (table := self._by_key(element, proof, shape))]
         if len(tables) < len(elements):
             return None
         for segments in tables[len(proof.key_flags) :]:
-            self._assume_none(P.ne(segments, P.narrow(segments, 1, 0, 1)))
+            assume_none("mask", P.ne(segments, P.narrow(segments, 1, 0, 1)))
         if not proof.key_flags:
             return []
         flags = (table if expected else ~table for table, (_, expected) in zip(tables, proof.key_flags))
@@ -104,38 +94,27 @@ class _Rewriter(Replay):
         lengths = P.sum(P.convert(shown, torch.int64), dims=(1,))
         # What eager gives for a query that sees no key depends on its kernel, so that is left to it.
         shortest = maximum(shape[2] - proof.window + 1, 1) if proof.window else 1
-        self._assume_none(P.ne(shown, P.lt(P.positions(shown, 1), lengths)) | P.lt(lengths, shortest))
+        assume_none("mask", P.ne(shown, P.lt(P.positions(shown, 1), lengths)) | P.lt(lengths, shortest))
         return [P.reshape(P.convert(lengths, torch.int32), shape=shape[:1])]
 
     def _assume_no_empty_row(self, bias: Value) -> bool:
         """The kernels differ on a query that sees no key. False if that is not worth checking."""
-        if not self._guarded or bias in self._costly or bias.dtype not in LOW_PRECISION:
+        if not self._may_assume or bias in self._costly or bias.dtype not in LOW_PRECISION:
             return False
-        bias = self.values[bias]
-        stretch = bias.made_by(P.broadcast)
-        source = stretch.inputs[0] if stretch else bias
-        self._assume_none(P.le(P.amax(P.widen(source), dims=(source.rank - 1,)), HIDDEN))
+        source = unstretched(self.values[bias])
+        assume_none("mask", P.le(P.amax(P.widen(source), dims=(source.rank - 1,)), HIDDEN))
         return True
 
     def _by_key(self, element: Element, proof: MaskProof, shape: Shape) -> Value | None:
         return laid_out(self.values[element.value], element.at, proof.axes[::3], shape[::3])
 
-    def _assume_none(self, wrong: Value) -> None:
-        count = P.sum(P.convert(wrong, torch.int64), dims=tuple(range(wrong.rank)))
-        self.violations[P.reshape(count, shape=())] = None
-
 
 def _without_repeats(x: Value) -> Value | None:
     """If each run of neighbouring heads is one head stretched, the tensor of those heads."""
-    views: list[Node] = []
-    source = x
-    while (
-        source.node and isinstance(source.node.prim, P.View) and not (views and views[-1].prim is P.broadcast)
-    ):
-        views.append(source.node)
-        source = source.node.inputs[0]
-    if not views or views[-1].prim is not P.broadcast:
+    top, views = chain_to(x, P.reshape, P.restate, P.permute, P.narrow)
+    if (stretch := top.made_by(P.broadcast)) is None:
         return None
+    source, views = stretch.inputs[0], [*reversed(views), stretch]
     stretched: list[Size] = [new for old, new in zip(source.shape, views[-1].output.shape) if old == 1 != new]
     for repeats in stretched:
         heads = exact_quotient(x.shape[1], repeats)

@@ -6,14 +6,15 @@ added to. Backward computes most chunks again, as it would inside an activation 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 from dataclasses import dataclass, field
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.ir.rewriting import Replay
+from fusionbackend.lowering.ir import Kind, Node, Program, Recompute, Scope, Value
+from fusionbackend.lowering.ir.matching import unstretched
+from fusionbackend.lowering.ir.rewriting import Rewriter
+from fusionbackend.lowering.ir.stages import Context
 
 # Smaller logits are not worth a second matmul.
 SMALLEST_BYTES = 32 << 20
@@ -21,6 +22,7 @@ _CHUNK_BYTES = 256 << 20
 _FEWEST_CHUNKS, _MOST_CHUNKS = 8, 32
 # Whole tiles for cuBLAS.
 COLUMN_MULTIPLE = 256
+_RECOMPUTED = Scope("chunks of a loss", Recompute.ALL)
 
 
 @dataclass
@@ -31,20 +33,23 @@ class _Head:
     summaries: list[Node] = field(default_factory=list)
 
 
-def chunk_losses(program: Program) -> Program:
+def chunk_losses(program: Program, context: Context) -> Program:
+    if not context.compiles_quickly:
+        return program
     large = [node for node in program.nodes if node.prim is P.matmul and _is_large(node.output)]
     rows = {node.inputs[0].shape[-1] for node in program.nodes if node.prim is P.pick}
     heads = [head for node in large if node.output.shape[1] in rows and (head := _head_at(node, program))]
     if not heads:
         return program
-    replay, head_of = Replay(program), {node: head for head in heads for node in head.summaries}
-    skipped = {node for head in heads for node in (head.matmul, *head.columnwise)}
-    for node in program.nodes:
-        if node in head_of and node.output not in replay.values:
-            _in_chunks(head_of[node], replay)
-        if node not in skipped:
-            replay.add(node)
-    return replay.finish()
+    rewriter, head_of = Rewriter(program), {node: head for head in heads for node in head.summaries}
+
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        if node not in head_of:
+            return None
+        _in_chunks(head_of[node], rewriter)
+        return [rewriter[value] for value in node.outputs]
+
+    return rewriter.run(rule)
 
 
 def _is_large(logits: Value) -> bool:
@@ -59,7 +64,7 @@ def _head_at(matmul: Node, program: Program) -> _Head | None:
         follows_summary = not later.isdisjoint(node.inputs)
         if logits.isdisjoint(node.inputs):
             later.update(node.outputs if follows_summary else ())
-        elif follows_summary or node.origin.checkpoint != matmul.origin.checkpoint:
+        elif follows_summary or node.scope != matmul.scope:
             return None
         elif _is_columnwise(node):
             head.columnwise.append(node)
@@ -89,7 +94,7 @@ def _is_summary(node: Node) -> bool:
     return node.prim in (P.softmax_stats, P.sum) and node.params["dims"] == (last,)
 
 
-def _in_chunks(head: _Head, replay: Replay) -> None:
+def _in_chunks(head: _Head, copies: Rewriter) -> None:
     logits, weight = head.matmul.output, head.matmul.inputs[1]
     columns = logits.shape[1]
     assert isinstance(columns, int)
@@ -98,47 +103,47 @@ def _in_chunks(head: _Head, replay: Replay) -> None:
     # The last chunks are saved instead, as far as the weight's gradient will need that memory anyway.
     saved_columns = columns * min(weight.likely_bytes / logits.likely_bytes, 0.5)
     inside = {head.matmul, *head.columnwise}
-    for node in (head.matmul, *head.columnwise, *head.summaries):
-        for operand in node.inputs:
-            if operand.node not in inside:
-                replay.now(operand)
+    operands = (x for node in (head.matmul, *head.columnwise, *head.summaries) for x in node.inputs)
+    copies.values.update({x: copies[x] for x in operands if x.node not in inside})
     parts = [
-        _chunk(head, replay, start, min(width, columns - start), columns - start > saved_columns)
+        _chunk(head, copies, start, min(width, columns - start), columns - start > saved_columns)
         for start in range(0, columns, width)
     ]
     for node, results in zip(head.summaries, zip(*parts)):
-        replay.builder.origin = node.origin
+        copies.builder.enter(node)
         if node.prim is P.softmax_stats:
             peak = functools.reduce(P.maximum, (peak for peak, _ in results))
             shares = [total * P.exp_below(own, peak) for own, total in results]
-            replay.values.update(zip(node.outputs, [peak, functools.reduce(operator.add, shares)]))
+            copies.values.update(zip(node.outputs, [peak, functools.reduce(operator.add, shares)]))
         else:
             total = functools.reduce(operator.add, (part for (part,) in results))
-            replay.values[node.output] = P.convert(total, node.output.dtype)
+            copies.values[node.output] = P.convert(total, node.output.dtype)
 
 
-def _chunk(head: _Head, replay: Replay, start: int, width: int, recomputed: bool) -> list[tuple[Value, ...]]:
+def _chunk(
+    head: _Head, copies: Rewriter, start: int, width: int, recomputed: bool
+) -> list[tuple[Value, ...]]:
     """The results of each summary over some of the columns."""
-    builder = replay.builder
+    builder = copies.builder
     values: dict[Value, Value] = {}
 
     def enter(node: Node) -> None:
-        checkpoint = node.origin.checkpoint or -recomputed
-        builder.origin = dataclasses.replace(node.origin, checkpoint=checkpoint)
+        builder.enter(node)
+        if recomputed and node.scope.recompute is not Recompute.ALL:
+            builder.scope = _RECOMPUTED
 
     def part_of(value: Value) -> Value:
         if value in values:
             return values[value]
-        whole = replay.values[value]
-        stretch = whole.made_by(P.broadcast)
-        source = stretch.inputs[0] if stretch else whole
+        whole = copies.values[value]
+        source = unstretched(whole)
         if source.shape[-1] != 1:
             source = P.narrow(source, source.rank - 1, start, width)
         return P.broadcast_to(source, (*whole.shape[:-1], width))
 
     enter(head.matmul)
     x, *rest = head.matmul.inputs
-    values[head.matmul.output] = P.matmul(replay.values[x], *map(part_of, rest))
+    values[head.matmul.output] = P.matmul(copies.values[x], *map(part_of, rest))
     for node in head.columnwise:
         enter(node)
         params = {"shape": (*node.output.shape[:-1], width)} if node.prim is P.reshape else node.params
@@ -150,7 +155,7 @@ def _chunk(head: _Head, replay: Replay, start: int, width: int, recomputed: bool
         if node.prim is P.pick:
             # A sum joins the kernel that reads the chunk. The gather checks that the label is in range.
             classes = P.iota(builder, node.inputs[0].shape[-1], x.device)
-            label = P.gather(classes, replay.values[node.inputs[1]])
+            label = P.gather(classes, copies.values[node.inputs[1]])
             chosen = P.where(P.eq(P.positions(x, x.rank - 1), label - start), P.widen(x), 0)
             results.append((P.sum(chosen, dims=(x.rank - 1,)),))
         else:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Value
+from fusionbackend.lowering.ir import Node, Value
+from fusionbackend.lowering.ir.matching import base_of
+from fusionbackend.lowering.prims.elements import ElementWalker
 from fusionbackend.lowering.symbolic.arithmetic import comparison_margin, linear_form, nonnegative, within
 from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, as_atom, index_symbol, symbols_of
 
@@ -79,50 +81,46 @@ def _from_index(index: Size) -> _Known:
     return _constant(index) if isinstance(index, int) else index
 
 
-class _Reader:
-    def __init__(self) -> None:
-        self._memo: dict[tuple[Value, Shape], _Known] = {}
+class _Unreadable(Exception):
+    """The value that is being read is to count as a tensor whose contents are not known."""
 
-    def read(self, value: Value, at: Shape, depth: int = 0) -> _Known:
-        if (value, at) not in self._memo:
-            known = self._derive(value.node, at, depth + 1) if value.node and depth < _DEEPEST else None
-            if known is None:
-                element = Element(value, at)
-                known = (
-                    _Choice((_Flag(element, True),), True, False) if value.dtype is torch.bool else element
-                )
-            self._memo[value, at] = known
-        return self._memo[value, at]
 
-    def _derive(self, node: Node, at: Shape, depth: int) -> _Known | None:
-        prim, inputs, params = node.prim, node.inputs, node.params
-        if prim is P.constant:
-            is_size = isinstance(params["value"], Expr)
-            return (
-                _constant(params["value"])
-                if not is_size
-                else params["value"]
-                if params["dtype"] is torch.int64
-                else None
-            )
-        if prim is P.iota:
-            return _from_index(at[0])
-        if isinstance(prim, P.View):
-            return self.read(inputs[0], prim.source_coordinates(inputs[0].shape, at, **params), depth)
-        if prim in (P.stop_gradient, P.overwrite):
-            return self.read(inputs[0], at, depth)
-        if prim is P.splice and params["step"] == 1:
-            shifted = at[params["dim"]] - params["start"]
-            inside = within(shifted, inputs[1].shape[params["dim"]])
-            return self.read(inputs[1], P.replaced(at, params["dim"], shifted), depth) if inside else None
-        if prim is P.gather:
-            rank = inputs[1].rank
-            indices = [_as_index(self.read(index, at[:rank], depth)) for index in inputs[1:]]
-            valid = [i for i, size in zip(indices, inputs[0].shape) if i is not None and within(i, size)]
-            return self.read(inputs[0], (*valid, *at[rank:]), depth) if len(valid) == len(indices) else None
-        if prim.kind is Kind.POINTWISE and prim is not P.revalue:
-            return _pointwise(node, [self.read(operand, at, depth) for operand in inputs])
-        return None
+class _Reader(ElementWalker[_Known]):
+    _depth = 0
+
+    def visit(self, value: Value, at: Shape, guards: Any) -> _Known:
+        if value.node and self._depth < _DEEPEST and value.node.prim is not P.revalue:
+            self._depth += 1
+            try:
+                return self.computed(value, at, guards)
+            except _Unreadable:
+                pass
+            finally:
+                self._depth -= 1
+        element = Element(value, at)
+        return _Choice((_Flag(element, True),), True, False) if value.dtype is torch.bool else element
+
+    def number(self, value: float | Expr, dtype: torch.dtype) -> _Known:
+        if isinstance(value, Expr) and dtype is not torch.int64:
+            raise _Unreadable
+        return value if isinstance(value, Expr) else _constant(value)
+
+    def pointwise(self, node: Node, operands: list[_Known]) -> _Known:
+        known = operands[0] if node.prim in (P.stop_gradient, P.overwrite) else _pointwise(node, operands)
+        if known is None:
+            raise _Unreadable
+        return known
+
+    def coordinate(self, index: _Known, size: Size, guards: Any) -> Size:
+        position = _as_index(index)
+        if position is None or not within(position, size):
+            raise _Unreadable
+        return position
+
+    def other(self, *_: Any, **__: Any) -> NoReturn:
+        raise _Unreadable
+
+    is_nonnegative = select = other
 
 
 def _pointwise(node: Node, operands: list[_Known]) -> _Known | None:
@@ -193,7 +191,7 @@ def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
     """What an additive `bias` amounts to, for scores of `shape`, if it only hides keys."""
     axes = tuple(index_symbol(name, size) for name, size in zip("bhqk", shape, strict=True))
     at = tuple(0 if size == 1 else axis for size, axis in zip(bias.shape, axes[4 - bias.rank :]))
-    known = _Reader().read(bias, at)
+    known = _Reader().value_at(bias, at)
     if not isinstance(known, _Choice):
         return None
     for form in known.forms():
@@ -204,9 +202,9 @@ def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
 
 def _hiding_level(bias: Value) -> float:
     """A finite bias above this is no mask, since a large enough score outweighs it."""
-    source = bias
-    while source.node and (source.node.prim.kind is Kind.VIEW or source.node.prim is P.splice):
-        source = source.node.inputs[-1]
+    source = base_of(bias)
+    if padding := source.made_by(P.splice):
+        source = base_of(padding.inputs[1])
     choice = source.made_by(P.where)
     if choice and choice.origin.op == "scaled_dot_product_attention":  # The user's mask was boolean.
         return HIDDEN

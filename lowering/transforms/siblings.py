@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Sequence
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import active_values
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.ir.rewriting import Replay
+from fusionbackend.lowering.ir.matching import base_of, unstretched
+from fusionbackend.lowering.ir.rewriting import Rewriter
+from fusionbackend.lowering.ir.stages import Context
 from fusionbackend.lowering.symbolic.sizes import Size, hint
 
 # What a matmul costs beyond its arithmetic, and a small kernel, as the bytes that could move meanwhile.
@@ -18,46 +21,36 @@ _MOST_SIBLINGS = 8
 _WIDEST_IN_CHECKPOINTS = 3
 
 
-def merge_siblings(program: Program, sources: Collection[Value]) -> Program:
-    """`sources` are the inputs that need gradients."""
-    active = active_values(program.nodes, sources)
+def merge_siblings(program: Program, context: Context) -> Program:
+    if not context.fuses:  # Joining the siblings' cotangents would cost a copy and its memory.
+        return program
+    active = active_values(program.nodes, list(itertools.compress(program.inputs, context.needs_gradient)))
     families: dict[object, list[Node]] = {}
     for node in program.nodes:
         if node.prim is P.matmul and node.output.rank == 2 and all(map(_is_weight, node.inputs[1:])):
             needs = tuple(operand in active for operand in node.inputs[1:])
             if isinstance(node.output.shape[1], int) and all(map(_bias_of, node.inputs[2:])):
-                families.setdefault((node.inputs[0], needs, node.origin.checkpoint), []).append(node)
+                families.setdefault((node.inputs[0], needs, node.scope), []).append(node)
     groups = [_worth_merging(family, family[0].output in active) for family in families.values()]
     group_of = {node: group for group in groups for node in group}
     if not group_of:
         return program
-    replay = Replay(program)
-    for node in program.nodes:
-        if node in group_of and node.output not in replay.values:
-            _merge(group_of[node], replay)
-        replay.add(node)
-    return replay.finish()
+    rewriter = Rewriter(program)
+    return rewriter.run(lambda node, _: _merge(group_of[node], rewriter) if node in group_of else None)
 
 
 def _is_weight(value: Value) -> bool:
     """Whether it is an input, at most viewed and cast, and so is there before any sibling runs."""
-    while value.node and (
-        value.node.prim.kind is Kind.VIEW or value.node.prim in (P.convert, P.stop_gradient)
-    ):
-        value = value.node.inputs[0]
-    return value.node is None
+    return base_of(value, Kind.VIEW, P.convert, P.stop_gradient).node is None
 
 
 def _bias_of(addend: Value) -> Value | None:
-    stretch = addend.made_by(P.broadcast)
-    row = stretch.inputs[0] if stretch else addend
+    row = unstretched(addend)
     return row if row.shape == (1, addend.shape[1]) else None
 
 
 def _is_cast(weight: Value) -> bool:
-    while weight.node and weight.node.prim is not P.convert:
-        weight = weight.node.inputs[0]
-    return weight.node is not None
+    return base_of(weight, Kind.VIEW, P.stop_gradient).node is not None
 
 
 def _worth_merging(family: Sequence[Node], has_backward: bool) -> list[Node]:
@@ -77,20 +70,20 @@ def _worth_merging(family: Sequence[Node], has_backward: bool) -> list[Node]:
 def _raises_peak(group: Sequence[Node]) -> bool:
     """A checkpoint's peak is at its widest values, and backward cannot overwrite joined ones."""
     width = sum(hint(node.output.shape[1]) for node in group)
-    return group[0].origin.checkpoint > 0 and width > _WIDEST_IN_CHECKPOINTS * hint(
-        group[0].inputs[0].shape[1]
-    )
+    return group[0].scope.spares_memory and width > _WIDEST_IN_CHECKPOINTS * hint(group[0].inputs[0].shape[1])
 
 
-def _merge(group: Sequence[Node], replay: Replay) -> None:
-    x = replay.now(group[0].inputs[0])
-    weights = [replay.now(node.inputs[1]) for node in group]
-    biases = [replay.now(bias) for node in group for addend in node.inputs[2:] if (bias := _bias_of(addend))]
-    replay.builder.origin = group[0].origin
+def _merge(group: Sequence[Node], copies: Rewriter) -> list[Value]:
+    """Replace all of the group, and return the result of its first."""
+    x = copies[group[0].inputs[0]]
+    weights = [copies[node.inputs[1]] for node in group]
+    biases = [copies[bias] for node in group for addend in node.inputs[2:] if (bias := _bias_of(addend))]
+    copies.builder.enter(group[0])
     weight = P.cat(*weights, dim=1)
     addend = [P.broadcast_to(P.cat(*biases, dim=1), (x.shape[0], weight.shape[1]))] if biases else []
     joined = P.matmul(x, weight, *addend)
     start: Size = 0
     for node in group:
-        replay.values[node.output] = P.narrow(joined, 1, start, node.output.shape[1])
+        copies.values[node.output] = P.narrow(joined, 1, start, node.output.shape[1])
         start = start + node.output.shape[1]
+    return [copies[group[0].output]]

@@ -2,19 +2,6 @@
 
 import torch
 
-TYPE_NAMES = {
-    torch.bool: "int1",
-    torch.uint8: "uint8",
-    torch.int8: "int8",
-    torch.int16: "int16",
-    torch.int32: "int32",
-    torch.int64: "int64",
-    torch.float16: "float16",
-    torch.bfloat16: "bfloat16",
-    torch.float32: "float32",
-    torch.float64: "float64",
-}
-
 _ANY_TYPE = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",

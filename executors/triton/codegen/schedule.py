@@ -1,4 +1,4 @@
-"""Every tuning heuristic: how a domain is cut into tiles and programs. None affects results."""
+"""The Triton executor's heuristics: which kernels to merge and how to tile one. None affects results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ _TILE = 1024
 _MOST_UNVECTORISED = 1 << 21
 # How many rows of a strip are being loaded at once.
 STRIP_STAGES = 3
+# A smaller gain over the default schedule is within the noise of a measurement.
+LEAST_GAIN = 1.03
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,20 @@ def can_hold_row(columns: Size, partial_sums: int = 0) -> bool:
     if not isinstance(columns, int):
         return False
     return columns <= _LONGEST_HELD_ROW and partial_sums * _power_of_two(columns) <= _MOST_PARTIAL_SUMS
+
+
+def sums_in_strips(rows: int, columns: int) -> bool:
+    """Whether a sum over the rows of a matrix is large enough to take two stages."""
+    return rows >= 64 and columns >= 16
+
+
+def share_enough(shared_bytes: int, smaller_bytes: int) -> bool:
+    """Whether two kernels that only read some of the same elements gain from being one."""
+    return shared_bytes * 4 > smaller_bytes
+
+
+def is_too_large(roots: int, buffers: int) -> bool:
+    return roots > 24 or buffers > 48
 
 
 def strip_count(rows: int, columns: int, processors: int) -> int:

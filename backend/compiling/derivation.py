@@ -1,0 +1,92 @@
+"""From a lowered subgraph to the programs of its passes: every step, in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusionbackend.executors import Executor, stored_values
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering import transforms
+from fusionbackend.lowering.autodiff.passes import Border, Passes
+from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
+from fusionbackend.lowering.autodiff.vjp import active_values, reaching
+from fusionbackend.lowering.frontend.subgraph import Lowered
+from fusionbackend.lowering.ir import Program
+from fusionbackend.lowering.ir.stages import Context, Watcher, run_stages
+from fusionbackend.lowering.transforms.assumptions import Check, split_off_check
+from fusionbackend.lowering.unsupported import Unsupported
+
+
+class DerivedBackward(NamedTuple):
+    program: Program
+    check: Check | None
+    # The input that each output is the gradient of.
+    positions: list[int]
+
+
+@dataclass
+class Derivation:
+    context: Context
+    # The program before any rewrite has joined what is apart in eager. Gradient paths are read off it.
+    opened: Program
+    passes: Passes
+    # The results that have a gradient path.
+    differentiable: list[int]
+    forward: Program
+    check: Check | None
+
+    def backward(self, seeded: Sequence[int], may_assume: bool, watch: Watcher | None) -> DerivedBackward:
+        program, positions = self.passes.backward(seeded, self._reached(seeded))
+        context = dataclasses.replace(self.context, may_assume=may_assume)
+        program = run_stages(transforms.ON_BACKWARD, program, context, watch)
+        return DerivedBackward(*split_off_check(program), positions)
+
+    def differentiable_backward(self, seeded: Sequence[int]) -> tuple[Program, list[int]]:
+        return gradient_program(self.passes, seeded, self._reached(seeded))
+
+    def _reached(self, seeded: Sequence[int]) -> set[int]:
+        reached = reaching(self.opened.nodes, [self.opened.outputs[position] for position in seeded])
+        return {position for position, value in enumerate(self.opened.inputs) if value in reached}
+
+
+def derive(
+    lowered: Lowered,
+    border: Border,
+    executors: Sequence[Executor],
+    may_assume: bool,
+    watch: Watcher | None,
+    saved_numbers: Sequence[int] | None = None,
+) -> Derivation:
+    """With the `saved_numbers` of an earlier derivation of the subgraph, this one saves the same values."""
+    fusers = [executor for executor in executors if executor.fuses]
+    context = Context(
+        border.needs_gradient, may_assume, bool(fusers), not fusers or fusers[0].compiles_quickly
+    )
+
+    opened = program = run_stages(transforms.OPENING, lowered.program, context, watch)
+    if not lowered.is_backward:
+        program = run_stages(transforms.BEFORE_DIFFERENTIATION, opened, context, watch)
+
+    passes, differentiable = Passes(program, border), _differentiable(opened, lowered)
+    if saved_numbers is not None:
+        passes.save_numbered(saved_numbers)
+    elif differentiable:
+        stored_by = functools.partial(stored_values, input_strides=border.input_strides, executors=executors)
+        passes.save_cheapest(differentiable, stored_by)
+
+    context = dataclasses.replace(context, needs_gradient=())
+    forward = run_stages(transforms.ON_FORWARD, passes.forward(), context, watch)
+    if lowered.is_backward and any(node.prim is P.uninitialised for node in forward.nodes):
+        raise Unsupported("a second derivative needs a value that forward does not save")
+    return Derivation(context, opened, passes, differentiable, *split_off_check(forward))
+
+
+def _differentiable(program: Program, lowered: Lowered) -> list[int]:
+    sources = [value for value, meta in zip(program.inputs, lowered.inputs) if meta.requires_grad]
+    active = active_values(program.nodes, sources)
+    hidden = {write.result for write in lowered.write_backs if not write.with_grad}
+    return [i for i, value in enumerate(program.outputs) if value in active and i not in hidden]

@@ -1,0 +1,53 @@
+"""Picks for each call between the program that makes assumptions and the general one that makes none."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusionbackend.runtime.compiled_program import CompiledProgram, Source
+
+
+class Speculation:
+    """The general program is compiled when a call first needs it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._first = first = CompiledProgram(source, "", may_assume=True)
+        source.report.saved_bytes = first.summary.saved_bytes
+        # A forward that changes nothing can start on a guess, and keep the GPU busy.
+        self._may_guess = not (source.lowered.write_backs or first.summary.has_effect)
+        self._held_last_time = False
+
+    def __call__(self, arguments: list[Any]) -> Sequence[torch.Tensor]:
+        first = self._first
+        answer = first.check.start(arguments) if first.check else True
+        if isinstance(answer, bool):
+            return (first if answer else self._general)(arguments)
+        outputs = self._guess(arguments, answer) if self._held_last_time and self._may_guess else None
+        self._held_last_time = answer()
+        return first(arguments, outputs) if self._held_last_time else self._general(arguments)
+
+    def _guess(self, arguments: list[Any], holds: Callable[[], bool]) -> list[Any] | None:
+        states = [generator.get_state() for generator in self._generators]
+        outputs = self._first.run_forward(arguments)
+        if holds():
+            return outputs
+        # A checkpoint repeats the call from the same state, and must get the same numbers.
+        for generator, state in zip(self._generators, states):
+            generator.set_state(state)
+        return None
+
+    @functools.cached_property
+    def _generators(self) -> list[torch.Generator]:
+        return [
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            for device in self._first.summary.random_devices
+        ]
+
+    @functools.cached_property
+    def _general(self) -> CompiledProgram:
+        return CompiledProgram(self._source, "general_", may_assume=False)

@@ -1,0 +1,47 @@
+"""The loop that runs every list of rewrites."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusionbackend.lowering.ir.nodes import IRError, Program
+from fusionbackend.lowering.ir.verify import verify
+
+# Takes a stage's name, the program after it, and the seconds that it took.
+Watcher = Callable[[str, Program, float], None]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage may know besides its program."""
+
+    # For each input. It is empty once gradients have been derived.
+    needs_gradient: Sequence[bool] = ()
+    # Whether a stage may state assumptions about the inputs, which each call then checks.
+    may_assume: bool = False
+    # Whether some executor fuses kernels, and whether the first that does compiles many of them quickly.
+    fuses: bool = True
+    compiles_quickly: bool = True
+
+
+class Stage(NamedTuple):
+    name: str
+    # It returns the program that it was given if it finds nothing to do.
+    rewrite: Callable[[Program, Context], Program]
+
+
+def run_stages(stages: Iterable[Stage], program: Program, context: Context, watch: Watcher | None) -> Program:
+    for name, rewrite in stages:
+        started, before = time.perf_counter(), program
+        try:
+            program = rewrite(program, context)
+            if program is not before:
+                verify(program)
+        except IRError as error:
+            raise IRError(f"in the stage {name}: {error}") from error
+        if watch:
+            watch(name, program, time.perf_counter() - started)
+    return program
