@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import fusionbackend
+from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO, error_ratio
 
 
 def needs(package):
@@ -55,7 +56,8 @@ class Target:
             observe(function, wide),
         )
         assert runs[0]["facts"] == runs[1]["facts"]
-        assert_as_accurate(*([x for x in run["outputs"] + run["gradients"] if x is not None] for run in runs))
+        results = ([x for x in run["outputs"] + run["gradients"] if x is not None] for run in runs)
+        assert_as_accurate(*(dict(enumerate(each)) for each in results))
 
 
 def _is_float(value):
@@ -63,11 +65,14 @@ def _is_float(value):
 
 
 def assert_as_accurate(compiled, eager, exact):
-    for position, (got, plain, want) in enumerate(zip(compiled, eager, exact, strict=True)):
-        assert (got.shape, got.dtype) == (plain.shape, plain.dtype), position
-        assert got.isfinite().all(), position
-        slack = torch.finfo(got.dtype).eps * want.norm() + 1e-6
-        assert (got - want).norm() <= 2 * (plain - want).norm() + slack, position
+    """Judges each result by itself, so that a small one cannot hide among the others."""
+    assert compiled.keys() == eager.keys() == exact.keys()
+    ratios = {}
+    for name, got in compiled.items():
+        assert (got.shape, got.dtype) == (eager[name].shape, eager[name].dtype), name
+        ratios[name] = error_ratio(got, eager[name], exact[name], torch.finfo(got.dtype).eps, noise=1e-6)
+    wrong = {name: ratio for name, ratio in ratios.items() if ratio > MAX_ERROR_RATIO}
+    assert not wrong, f"times eager's error: {wrong}"
 
 
 def cotangent_for(output):

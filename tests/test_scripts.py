@@ -9,11 +9,12 @@ import pytest
 import torch
 from benchmarking import backends, catalog, table
 from benchmarking.jobs import JOBS
-from benchmarking.worker import Setup, Trial, error_ratio
+from benchmarking.worker import Setup, Trial, worst_error_ratio
 from harness import needs, run_python
 from operators.verdicts import _compare
 
 import fusionbackend
+from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -32,22 +33,22 @@ def test_benchmark_checks_and_times(tmp_path):
     run("benchmark.py", *work, "--json", tmp_path / "rows.json")
     eager, ours = json.loads((tmp_path / "rows.json").read_text())
     assert (eager["backend"], ours["backend"]) == ("eager", "fusionbackend")
-    assert ours["error_ratio"] < 2
+    assert ours["error_ratio"] < MAX_ERROR_RATIO
     assert {"step_ms", "first_step_s"} <= eager.keys() & ours.keys()
 
 
 def test_benchmark_check_sees_one_wrong_gradient_among_many():
     right = [torch.ones(100), torch.full((2,), 0.5), torch.ones(100)]
-    assert error_ratio(right, right, right) == 0
-    assert error_ratio([right[0], right[1] * 1.05, right[2]], right, right) > 2
-    assert error_ratio([right[0] * float("nan"), *right[1:]], right, right) == float("inf")
+    assert worst_error_ratio(right, right, right) == 0
+    assert worst_error_ratio([right[0], right[1] * 1.05, right[2]], right, right) > MAX_ERROR_RATIO
+    assert worst_error_ratio([right[0] * float("nan"), *right[1:]], right, right) == float("inf")
 
 
 def test_benchmark_rows_of_a_micro_batched_job(tmp_path):
     work = ["--workloads", "sft", "--backends", "eager", "fusionbackend", "--tiny", "--rounds", "1"]
     text = run("benchmark.py", *work, "--steps", "1", "--json", tmp_path / "rows.json")
     eager, ours = json.loads((tmp_path / "rows.json").read_text())
-    assert 0 < ours["error_ratio"] < 2
+    assert 0 < ours["error_ratio"] < MAX_ERROR_RATIO
     # One graph for the first length, and one for any length.
     assert (ours["graphs"], ours["fallbacks"]) == (2, 0)
     assert ours["gains"] == {"eager": eager["step_ms"] / ours["step_ms"]}
@@ -66,7 +67,7 @@ def test_a_job_gives_the_same_results_after_more_steps_and_in_float32(name):
     again, exact = problem.results(problem.function), problem.exact_results()
     assert all(tensor.dtype == torch.float32 for tensor in exact)
     assert len(first) >= len(problem.batches) + len(problem.leaves)
-    assert error_ratio(again, first, exact) < 1.1
+    assert worst_error_ratio(again, first, exact) < 1.1
     ours, wanted = (torch.cat([tensor.flatten() for tensor in each]) for each in (first, exact))
     assert (ours - wanted).norm() < 0.5 * wanted.norm()
 
@@ -85,7 +86,7 @@ def test_the_check_sees_a_step_that_leaves_its_state_alone(name):
     problem = JOBS[name].problem(True)
     eager, exact = problem.results(problem.function), problem.exact_results()
     outputs = iter(eager)
-    assert error_ratio(problem.results(lambda **_: next(outputs)), eager, exact) > 2
+    assert worst_error_ratio(problem.results(lambda **_: next(outputs)), eager, exact) > MAX_ERROR_RATIO
 
 
 def test_benchmark_counts_fallbacks_or_fails_on_them(monkeypatch):

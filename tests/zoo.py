@@ -1,4 +1,6 @@
-"""Small models of each family that must compile whole, and batches for them."""
+"""Small models of each family that must compile whole, batches for them, and their results."""
+
+import copy
 
 import torch
 import transformers
@@ -107,3 +109,19 @@ def batch(family, device, rows, length, padded):
         inputs = {"input_features": torch.randn(rows, 8, 20).to(device), "labels": labels}
         return inputs | ({"decoder_attention_mask": mask.long()} if padded else {})
     return {"input_ids": ids, "labels": labels} | ({"attention_mask": mask.long()} if padded else {})
+
+
+def results(call, model, inputs, loss=False):
+    """The logits, each gradient under its parameter's name, and the loss if asked for."""
+    output = call(**inputs)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    gradients = torch.autograd.grad(output.loss, list(trained.values()))
+    return {"logits": output.logits, **dict(zip(trained, gradients))} | (
+        {"loss": output.loss} if loss else {}
+    )
+
+
+def exact_results(model, inputs):
+    wide = copy.deepcopy(model).double()
+    floats = {name: x.double() for name, x in inputs.items() if torch.is_tensor(x) and x.is_floating_point()}
+    return results(wide, wide, inputs | floats)

@@ -18,6 +18,21 @@ from fusionbackend.lowering.trees import leaves, map_leaves
 Function = Callable[..., Any]
 # For each output, its cotangent or None.
 Cotangents = Sequence[Tensor | None]
+MAX_ERROR_RATIO = 2
+
+
+def error_ratio(ours: Tensor, eager: Tensor, exact: Tensor, rtol: float, noise: float = 0) -> float:
+    """Our error over eager's. At `MAX_ERROR_RATIO`, ours is twice eager's plus `rtol` of the result's norm.
+
+    `noise` is an absolute slack for terms that cancel, as in the gradient of a key's bias. It would hide a
+    small result, so it counts in full only where eager's has no correct digit either.
+    """
+    size, error, eagers = (float(x.detach().norm()) for x in (exact, ours - exact, eager - exact))
+    slack = max(rtol * size, noise if eagers >= size else min(noise, 1e-3 * size))
+    unit = eagers + slack / MAX_ERROR_RATIO
+    if not math.isfinite(error) or math.isnan(unit):
+        return math.inf
+    return error / unit if unit else math.inf if error else 0.0
 
 
 class Difference(NamedTuple):
@@ -147,14 +162,16 @@ def _difference(label: str, ours: Any, eager: Any, exact: Any, tolerance: float,
     ours, eager, exact = (x.detach() for x in (ours, eager, exact))
     if not ours.is_floating_point():
         shares = [float((x != exact).sum()) / max(x.numel(), 1) for x in (ours, eager)]
-        return Difference(label, shares[0], shares[1], shares[0] > 2 * shares[1] + tolerance)
+        return Difference(label, shares[0], shares[1], shares[0] > MAX_ERROR_RATIO * shares[1] + tolerance)
     finite = eager.isfinite() & exact.isfinite()
     agrees = [(ours == x) | (ours.isnan() & x.isnan()) for x in (eager, exact)]
     if not torch.where(finite, ours.isfinite(), agrees[0] | agrees[1] | exact.isfinite()).all():
         return Difference(label, math.inf, 0, True)
-    size = max(_size(exact.where(finite, 0)), floor * math.sqrt(exact.numel()), 1e-300)
-    errors = [_size((x.double() - exact).where(finite, 0)) / size for x in (ours, eager)]
-    return Difference(label, errors[0], errors[1], errors[0] > 2 * errors[1] + tolerance)
+    ours, eager, exact = (x.double().where(finite, 0) for x in (ours, eager, exact))
+    floor *= math.sqrt(exact.numel())
+    is_fault = error_ratio(ours, eager, exact, tolerance, tolerance * floor) > MAX_ERROR_RATIO
+    size = max(_size(exact), floor, 1e-300)
+    return Difference(label, _size(ours - exact) / size, _size(eager - exact) / size, is_fault)
 
 
 def worst(differences: Sequence[Difference]) -> Difference | None:

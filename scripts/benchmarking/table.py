@@ -5,6 +5,7 @@ from typing import Any
 from benchmarking import backends
 from benchmarking.catalog import SAME_PEERS
 from benchmarking.worker import KERNEL_KINDS
+from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO
 
 Row = dict[str, Any]
 
@@ -29,7 +30,7 @@ HEADER = line("workload", "backend", "".join(f"{title:>10}" for title in _COLUMN
 
 
 def _is_inaccurate(row: Row) -> bool:
-    return bool(row.get("error_ratio", 0) > 2)
+    return bool(row.get("error_ratio", 0) > MAX_ERROR_RATIO)
 
 
 def is_wrong(row: Row) -> bool:

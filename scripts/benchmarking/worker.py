@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import fusionbackend
 from benchmarking import backends
 from benchmarking.catalog import EVERYTHING
 from benchmarking.problem import DEVICE, Arguments
+from fusionbackend.debugging.accuracy import error_ratio
 
 ON_GPU = DEVICE == "cuda"
 # The first pattern that matches a kernel's name gives its kind.
@@ -39,17 +41,9 @@ def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def error_ratio(got: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> float:
-    """Over all tensors, the worst ratio of our error to eager's. Half a rounding step counts as no error."""
-
-    def distance(a: Tensor, b: Tensor) -> float:
-        return float(torch.linalg.vector_norm(a.float() - b))
-
-    ratios = []
-    for ours, plain, want in zip(got, eager, exact, strict=True):
-        slack = torch.finfo(torch.bfloat16).eps / 2 * float(torch.linalg.vector_norm(want)) + 1e-12
-        ratios.append(distance(ours, want) / (distance(plain, want) + slack))
-    return float("inf") if any(ratio != ratio for ratio in ratios) else max(ratios)
+def worst_error_ratio(got: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> float:
+    rtol = torch.finfo(torch.bfloat16).eps
+    return max(error_ratio(*each, rtol=rtol) for each in zip(got, eager, exact, strict=True))
 
 
 @dataclass(frozen=True)
@@ -106,7 +100,7 @@ class Trial:
         runs = [self._problem.results(self._function), eager, exact]
         if pooled:
             runs = [[torch.cat([tensor.flatten() for tensor in run])] for run in runs]
-        return error_ratio(*runs)
+        return worst_error_ratio(*runs)
 
     def time(self, steps: int) -> float:
         """Milliseconds for each step, after some that refill the allocator's cache."""
@@ -122,8 +116,6 @@ class Trial:
 
     def coverage(self) -> dict[str, Any]:
         """Counts what strict mode refuses: ops that ran in eager, and regions that an executor failed on."""
-        import fusionbackend
-
         graphs = fusionbackend.reports()
         passes = [each for graph in graphs for subgraph in graph.subgraphs for each in subgraph.passes]
         reasons = [str(failure) for each in passes for failure in each.failures]

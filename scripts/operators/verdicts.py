@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fusionbackend
+from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO, error_ratio
 
 # Their values are random or unspecified, so only shapes and dtypes are compared.
 _UNREPEATABLE = (
@@ -86,14 +87,13 @@ def _is_as_accurate(got: Any, eager: Any, exact: Any) -> bool:
         return False
     if got.shape != exact.shape or got.layout is not torch.strided:
         return False
-    rounding = torch.finfo(got.dtype).eps / 2
+    rounding = torch.finfo(got.dtype).eps / 2  # A single op rounds once.
     finite = eager.isfinite() & exact.isfinite()
     agrees = [(got == x) | (got.isnan() & x.isnan()) for x in (eager, exact.to(got.dtype))]
     if not (finite | agrees[0] | agrees[1] | (exact.isfinite() & got.isfinite())).all():
         return False
     got, eager, exact = (x[finite].double() for x in (got, eager, exact))
-    slack = rounding * exact.norm() + 1e-6
-    return bool((got - exact).norm() <= 2 * (eager - exact).norm() + slack)
+    return error_ratio(got, eager, exact, rounding, noise=1e-6) <= MAX_ERROR_RATIO
 
 
 def _with_poisoned_memory(op: Any, sample: Any) -> list[Any]:

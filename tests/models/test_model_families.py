@@ -1,6 +1,7 @@
 """Each family of models compiles whole, and gives eager's loss, gradients and buffers."""
 
 import copy
+import functools
 import importlib.util
 import itertools
 
@@ -24,23 +25,13 @@ CASES = [
     if family != "lora" or importlib.util.find_spec("peft")
     for setting in SETTINGS
 ]
-
-
-def step(call, model, inputs):
-    output = call(**inputs)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(output.loss, trained)
-    return [output.loss, output.logits, torch.cat([gradient.flatten() for gradient in gradients])]
-
-
-def in_float64(inputs):
-    return {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+step = functools.partial(zoo.results, loss=True)
 
 
 @pytest.mark.parametrize(("family", "padding", "shapes", "precision"), CASES)
 def test_family(native, family, padding, shapes, precision):
     model = zoo.build(family, native.device)
-    twin, wide = copy.deepcopy(model), copy.deepcopy(model).double()
+    twin = copy.deepcopy(model)
     compiled = native.compile(model, dynamic=shapes == "dynamic", fullgraph=False)
     for rows, length in [(3, 13), (6, 9)][: 1 + (shapes == "dynamic")]:
         inputs = zoo.batch(family, native.device, rows, length, padding == "padded")
@@ -50,8 +41,8 @@ def test_family(native, family, padding, shapes, precision):
         ):
             got, want = step(compiled, model, inputs), step(twin, twin, inputs)
         if precision == "autocast":
-            assert_as_accurate(got[1:], want[1:], step(wide, wide, in_float64(inputs))[1:])
-            torch.testing.assert_close(got[0], want[0], rtol=0.02, atol=0)
+            torch.testing.assert_close(got.pop("loss"), want.pop("loss"), rtol=0.02, atol=0)
+            assert_as_accurate(got, want, zoo.exact_results(twin, inputs))
         else:
             torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
         tolerance = 1e-2 if precision == "autocast" else 1e-4
@@ -59,6 +50,24 @@ def test_family(native, family, padding, shapes, precision):
             list(model.buffers()), list(twin.buffers()), rtol=tolerance, atol=tolerance
         )
     assert fusionbackend.reports()
+
+
+@pytest.mark.parametrize("factor", [0, 1.5])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "model.layers.0.post_attention_layernorm.weight"),
+        # Its elements are some 1e-5 of the largest gradient's.
+        ("bert", "bert.encoder.layer.0.attention.self.query.bias"),
+    ],
+)
+def test_the_family_check_names_one_wrong_small_gradient(cpu, monkeypatch, family, name, factor):
+    model = zoo.build(family, "cpu")
+    # The copies that it is compared with do not inherit the hook.
+    model.get_parameter(name).register_hook(lambda gradient: gradient * factor)
+    monkeypatch.setattr(zoo, "build", lambda *_: model)
+    with pytest.raises(AssertionError, match=rf"eager's error: {{'{name}': [\d.]+}}"):
+        test_family(cpu, family, "padded", "static", "autocast")
 
 
 @pytest.mark.parametrize("family", dict.fromkeys(case.values[0] for case in CASES))

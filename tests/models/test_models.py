@@ -28,11 +28,6 @@ def build(target, kind, config, dtype, head="AutoModelForCausalLM"):
     return getattr(transformers, head).from_config(config, dtype=dtype).to(target.device).train()
 
 
-def results(call, model, **inputs):
-    out = call(**inputs)
-    return [out.logits, *torch.autograd.grad(out.loss, list(model.parameters()))]
-
-
 def batch(target, rows, length, padded=False, classes=16):
     ids = target.randint(0, classes, rows, length)
     if not padded:
@@ -53,9 +48,9 @@ def batch(target, rows, length, padded=False, classes=16):
 )
 def test_bfloat16_decoder(target, kind, config, padded):
     model = build(target, kind, config, torch.bfloat16)
-    wide, inputs = copy.deepcopy(model).double(), batch(target, 2, 24, padded)
-    runs = results(target.compile(model), model, **inputs), results(model, model, **inputs)
-    assert_as_accurate(*runs, results(wide, wide, **inputs))
+    inputs = batch(target, 2, 24, padded)
+    runs = zoo.results(target.compile(model), model, inputs), zoo.results(model, model, inputs)
+    assert_as_accurate(*runs, zoo.exact_results(model, inputs))
 
 
 @pytest.mark.parametrize(
@@ -63,16 +58,14 @@ def test_bfloat16_decoder(target, kind, config, padded):
 )
 def test_model_under_autocast(native, kind, head):
     model = build(native, kind, SMALL, torch.float32, head).eval()
-    wide, inputs = copy.deepcopy(model).double(), batch(native, 3, 24, padded=True)
-    compiled = native.compile(model, fullgraph=False)
+    inputs = batch(native, 3, 24, padded=True)
+    compiled, exact = native.compile(model, fullgraph=False), zoo.exact_results(model, inputs)
     with torch.autocast(native.device, torch.bfloat16):
-        runs = results(compiled, model, **inputs), results(model, model, **inputs)
-        with_dropout = results(compiled.train(), model, **inputs)
-    exact = results(wide, wide, **inputs)
-    # Measured over all gradients at once: those of the keys' biases are nothing but rounding.
-    assert_as_accurate(*([run[0], torch.cat([g.flatten() for g in run[1:]])] for run in (*runs, exact)))
-    assert all(result.isfinite().all() for result in with_dropout)
-    assert not torch.equal(with_dropout[0], runs[0][0])
+        runs = zoo.results(compiled, model, inputs), zoo.results(model, model, inputs)
+        with_dropout = zoo.results(compiled.train(), model, inputs)
+    assert_as_accurate(*runs, exact)
+    assert all(result.isfinite().all() for result in with_dropout.values())
+    assert not torch.equal(with_dropout["logits"], runs[0]["logits"])
 
 
 def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
@@ -81,7 +74,7 @@ def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
     for rows, length in ((3, 17), (2, 32), (5, 9), (4, 40), (2, 23)):
         inputs = batch(target, rows, length)
         torch.testing.assert_close(
-            results(compiled, model, **inputs), results(model, model, **inputs), rtol=1e-3, atol=1e-5
+            zoo.results(compiled, model, inputs), zoo.results(model, model, inputs), rtol=1e-3, atol=1e-5
         )
     assert [compiled.name for compiled in only_graph().subgraphs[0].passes] == ["forward", "backward"]
 
@@ -91,7 +84,7 @@ def test_kernels_and_saved_bytes_of_a_decoder_layer(triton):
         torch._dynamo.reset()
         config = DECODER | {"num_hidden_layers": layers, "hidden_size": 128, "use_cache": False}
         model = build(triton, "qwen2", config, torch.bfloat16)
-        results(triton.compile(model), model, **batch(triton, 1, 64))
+        zoo.results(triton.compile(model), model, batch(triton, 1, 64))
         subgraph = fusionbackend.reports()[-1].subgraphs[0]
         passes = [each for each in subgraph.passes if each.name != "mask_check"]
         matmuls = [sum(r.count for r in each.regions if r.name == "matmul") for each in passes]
@@ -131,10 +124,10 @@ def test_gradient_checkpointing_compiles_whole_and_saves_less(native):
         build(native, "qwen2", DECODER | {"use_cache": False}, torch.float32),
         batch(native, 2, 24),
     )
-    want = results(model, model, **inputs)
+    want = zoo.results(model, model, inputs)
     for _ in range(2):
         torch.testing.assert_close(
-            results(native.compile(model), model, **inputs), want, rtol=1e-3, atol=1e-5
+            zoo.results(native.compile(model), model, inputs), want, rtol=1e-3, atol=1e-5
         )
         model.gradient_checkpointing_enable({"use_reentrant": False})
         torch._dynamo.reset()

@@ -16,6 +16,7 @@ import zoo
 from harness import only_graph, run_python
 
 import fusionbackend
+from fusionbackend.debugging import accuracy
 from fusionbackend.executors.triton.codegen import formulas
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.repro import make_inputs
@@ -84,6 +85,18 @@ def test_a_fault_is_found_beside_dropout_and_raises_in_strict_mode(cpu, extensio
     output = cpu.compile(lambda x: F.dropout(F.silu(x * 2), 0.5), check=True)(cpu.randn(40))
     with pytest.raises(fusionbackend.StrictModeError, match="starts in silu"):
         output.sum().backward()
+
+
+@pytest.mark.parametrize("factor", [0, 1, 1.5])
+def test_the_allowance_for_zero_gradients_does_not_hide_a_small_one(factor):
+    def function(x, small, factor=1):
+        small.register_hook(lambda gradient: gradient * factor)
+        return [x + 1e-6 * small]
+
+    inputs = [torch.randn(32, dtype=torch.bfloat16, requires_grad=True) for _ in range(2)]
+    cotangents = accuracy.cotangents_for(function, inputs)
+    differences = accuracy.compare(lambda *both: function(*both, factor), function, inputs, cotangents)
+    assert [each.is_fault for each in differences] == [False, factor != 1]
 
 
 def run_repro(path, monkeypatch, *arguments):

@@ -48,7 +48,7 @@ def test_causal_softmax_at_full_size(fuser):
         exact = torch.where(
             torch.ones_like(x[index], dtype=torch.bool).tril(), x[index].double(), -torch.inf
         ).softmax(-1)
-        assert_as_accurate([got[index]], [workloads.causal_softmax(x[index])], [exact])
+        assert_as_accurate({index: got[index]}, {index: workloads.causal_softmax(x[index])}, {index: exact})
 
 
 @pytest.mark.gpu

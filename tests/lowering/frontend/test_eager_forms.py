@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from harness import run_python
 
+from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO, error_ratio
+
 attend = F.scaled_dot_product_attention
 
 
@@ -119,8 +121,8 @@ def test_outliers_cost_a_norm_no_accuracy(native, norm, outliers):
     ] = 2000
     compiled = native.compile(function[norm])
     exact = function[norm](x.double())[0, :, 4:]
-    ours, eagers = ((call(x)[0, :, 4:] - exact).norm() for call in (compiled, function[norm]))
-    assert ours <= 2 * eagers
+    ours, eager = (call(x)[0, :, 4:] for call in (compiled, function[norm]))
+    assert error_ratio(ours, eager, exact, rtol=0) <= MAX_ERROR_RATIO
 
 
 MASKS = {

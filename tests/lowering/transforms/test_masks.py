@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import only_graph
+import zoo
+from harness import assert_as_accurate, only_graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionbackend.executors.planning import planner
@@ -133,12 +134,14 @@ def assert_same_as_eager(compiled, model, length=12, **inputs):
     inputs = {
         name: torch.tensor(x).to(model.device) if isinstance(x, list) else x for name, x in inputs.items()
     }
-    results = []
-    for call in (compiled, model):
-        out = call(input_ids=ids, labels=ids, **inputs)
-        gradients = torch.autograd.grad(out.loss, list(model.parameters()))
-        results.append([out.logits.float(), torch.cat([g.flatten().float() for g in gradients])])
-    for got, want in zip(*results):
+    inputs |= {"input_ids": ids, "labels": ids}
+    runs = [zoo.results(call, model, inputs) for call in (compiled, model)]
+    assert_as_accurate(*runs, zoo.exact_results(model, inputs))
+    pooled = [
+        (logits.float(), torch.cat([g.flatten().float() for g in rest]))
+        for logits, *rest in map(dict.values, runs)
+    ]
+    for got, want in zip(*pooled):
         assert (got - want).norm() <= (0.02 if ids.is_cuda else 1e-5) * want.norm()
 
 
