@@ -1,7 +1,11 @@
 """The layout's import rules, and installation as a user does it."""
 
 import ast
+import collections
+import functools
+import graphlib
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -11,12 +15,22 @@ from pathlib import Path
 
 import pytest
 
+from fusionbackend.compiling.cache import source_files
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"backend": "", "splitter": "splitter", "lowering": "lowering", "executors": "executors"}
+# What a folder may import besides itself and the single files that lie next to it.
 MAY_IMPORT = {
-    "lowering": {"lowering"},
-    "splitter": {"splitter", "lowering"},
-    "executors": {"executors", "lowering"},
+    "lowering": [],
+    "lowering/symbolic": [],
+    "lowering/ir": ["lowering/symbolic"],
+    "lowering/prims": ["lowering/symbolic", "lowering/ir"],
+    "lowering/aten": ["lowering/symbolic", "lowering/ir", "lowering/prims"],
+    "lowering/autodiff": ["lowering/symbolic", "lowering/ir", "lowering/prims"],
+    "splitter": ["lowering"],
+    "executors": ["lowering"],
+    "executors/planning": ["lowering", "executors/runtime"],
+    "executors/runtime": ["lowering"],
 }
 TRAIN = """
 import sys, torch
@@ -34,24 +48,78 @@ assert fusionbackend.reports()[0].subgraphs[0].kind == "supported"
 """
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+SOURCES = {
+    ".".join(
+        ("fusionbackend", *Path(package, path.relative_to(ROOT / folder)).with_suffix("").parts)
+    ).removesuffix(".__init__"): path.relative_to(ROOT)
+    for folder, package in FOLDERS.items()
+    for path in (ROOT / folder).rglob("*.py")
+}
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@functools.cache
+def tree_of(path):
+    return ast.parse((ROOT / path).read_text())
+
+
+def imports_in(node):
+    """Those that run, and so not those that only annotations need."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_in(child)
+
+
+def files_imported_by(path):
+    names = (name if name in SOURCES else name.rpartition(".")[0] for name in imports_in(tree_of(path)))
+    return {SOURCES[name] for name in names if name in SOURCES}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_import_rules(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for name in imports_of(path):
-            package, *parts = name.split(".")
-            if package == "fusionbackend" and folder in MAY_IMPORT:
-                assert parts[0] in MAY_IMPORT[folder], f"{path} imports {name}"
-            if package == "torch" and any(part.startswith("_") for part in parts):
-                assert path.name == "torch_internals.py", f"{path} imports {name}"
-            assert "_inductor" not in parts and "_functorch" not in parts, f"{path} imports {name}"
+    allowed = [folder, *MAY_IMPORT[folder]]
+    for path in (each for each in SOURCES.values() if each.is_relative_to(folder)):
+        for other in files_imported_by(path):
+            shared = other.parent == Path(folder).parent and other.name != "__init__.py"
+            assert shared or any(map(other.is_relative_to, allowed)), f"{path} imports {other}"
+
+
+def test_no_files_or_folders_import_each_other_in_a_circle():
+    def part_of(path, depth):
+        # A primitive's VJP rule is written in other primitives, so their files count as one.
+        return path.parts[: 2 if path.is_relative_to("lowering/prims") else depth]
+
+    for depth in (2, 3, 4):
+        graph = collections.defaultdict(set)
+        for path in SOURCES.values():
+            part = part_of(path, depth)
+            graph[part] |= {part_of(other, depth) for other in files_imported_by(path)} - {part}
+        order = list(graphlib.TopologicalSorter(graph).static_order())
+        assert set(order) == set(graph)
+
+
+def test_private_torch_api_stays_in_one_file():
+    for path in SOURCES.values():
+        attributes = (ast.unparse(x) for x in ast.walk(tree_of(path)) if isinstance(x, ast.Attribute))
+        for name in (*imports_in(tree_of(path)), *attributes):
+            assert not re.match(r"torch\._(inductor|functorch)", name), f"{path} uses {name}"
+            if re.match(r"torch(\.\w+)*\._[a-zA-Z]", name) and not name.startswith("torch.ops."):
+                assert path.name == "torch_internals.py", f"{path} uses {name}"
+
+
+def test_folders_stay_small():
+    counts = collections.Counter(path.parent for path in SOURCES.values() if not path.name.startswith("__"))
+    assert {folder.name for folder, count in counts.items() if count > 12} <= {"aten", "prims"}
+
+
+def test_the_caches_key_covers_every_source_file():
+    assert len(source_files()) == len(SOURCES)
+    assert {path.read_bytes() for path in source_files()} == {
+        (ROOT / x).read_bytes() for x in SOURCES.values()
+    }
 
 
 def call(*command, **options):

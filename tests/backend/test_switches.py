@@ -12,6 +12,7 @@ import torch
 from harness import only_graph
 
 import fusionbackend
+from fusionbackend.lowering import transforms
 from fusionbackend import OptionError, Reason
 from fusionbackend.options import read_options
 from fusionbackend.reporting import progress
@@ -120,20 +121,27 @@ def test_dump_writes_every_stage_and_users_names_stay_text(triton, tmp_path):
     name = "a'b\"\nraise SystemExit # <script>"
     model = torch.nn.ModuleDict({name: torch.nn.LayerNorm(8)}).to(triton.device)
     triton.check(lambda x: model[name](x), triton.randn(3, 8), dump=tmp_path)
-    files = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
+    staged = sorted(tmp_path.rglob("*_stages/*.py"))
+    files = {path.name: path.read_text() for path in tmp_path.rglob("*.py") if path not in staged}
+    for folder, stages in {
+        "forward_stages": [*transforms.OPENING, *transforms.BEFORE_DIFFERENTIATION, *transforms.ON_FORWARD],
+        "backward1_stages": transforms.ON_BACKWARD,
+    }.items():
+        names = [path.stem.partition("_")[2] for path in staged if path.parent.name == folder]
+        assert names[: len(stages)] == [stage.name for stage in stages] and names[-1] == "prepare_triton"
     passes = [
         f"{each}_{stage}.py"
         for each in ("forward", "backward1")
         for stage in ("ir", "prepared_ir", "run", "kernels")
     ]
     assert set(files) == {"dynamo_graph.py", "lowered_ir.py", *passes}
-    for text in files.values():
+    for text in [*files.values(), *(path.read_text() for path in staged)]:
         assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(text)))
     assert "@triton.jit" in files["backward1_kernels.py"]
 
 
 def test_a_fault_in_the_compiler_falls_back_with_a_warning(monkeypatch):
-    monkeypatch.setattr("fusionbackend.runtime.compiled_program.Passes", None)
+    monkeypatch.setattr("fusionbackend.runtime.compiled_program.derive", None)
     with pytest.warns(UserWarning, match="could not compile"):
         run(lambda x: x.exp())
     assert [fallback.reason for fallback in only_graph().fallbacks] == [Reason.COMPILER_ERROR]

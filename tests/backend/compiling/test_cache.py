@@ -35,7 +35,7 @@ def entries(folder):
 def test_a_second_compile_derives_nothing(target, tmp_path, monkeypatch, dynamic):
     arguments = target.randn(5, 8), target.randn(8, 6)
     assert again(target, layer, *arguments, dynamic=dynamic, cache_dir=tmp_path) == [False, False]
-    monkeypatch.setattr("fusionbackend.runtime.compiled_program.Passes", None)
+    monkeypatch.setattr("fusionbackend.runtime.compiled_program.derive", None)
     assert again(target, layer, *arguments, dynamic=dynamic, cache_dir=tmp_path) == [True, True]
     first, second = (graph.subgraphs[0] for graph in fusionbackend.reports())
     assert (first.saved_bytes, first.passes[1].regions) == (second.saved_bytes, second.passes[1].regions)

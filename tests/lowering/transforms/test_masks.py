@@ -108,13 +108,13 @@ def test_every_proof_agrees_with_brute_force():
 @pytest.fixture
 def attention_nodes(monkeypatch):
     """The forward attention nodes that reach the executors."""
-    nodes, verify = [], planner.verify
+    nodes, place = [], planner._place
 
-    def collect(program):
+    def collect(program, *arguments):
         nodes.extend(node for node in program.nodes if node.prim is P.attention)
-        verify(program)
+        return place(program, *arguments)
 
-    monkeypatch.setattr(planner, "verify", collect)
+    monkeypatch.setattr(planner, "_place", collect)
     return nodes
 
 
