@@ -12,7 +12,7 @@ from typing import Any
 
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import EXECUTORS, Executor, Region
-from fusionbackend.executors.interface import LibraryCall
+from fusionbackend.executors.interface import Layouts, LibraryCall
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
@@ -25,8 +25,10 @@ from fusionbackend.lowering.trees import leaves, map_leaves
 __all__ = [
     "Call",
     "Executor",
+    "Layouts",
     "LibraryExecutor",
     "Node",
+    "Region",
     "Value",
     "prims",
     "register_executor",

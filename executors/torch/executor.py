@@ -122,7 +122,7 @@ def _with_products_in_rows(program: Program) -> Program:
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         turn = operands[1].made_by(P.permute) if node.prim is P.write_rows and len(operands) == 2 else None
         product = turn.inputs[0].made_by(P.matmul) if turn else None
-        if product is None:
+        if product is None or len(product.inputs) > 2 or product.params:
             return None
         return [P.write_rows(operands[0], *map(P.transpose, reversed(product.inputs)), **node.params)]
 

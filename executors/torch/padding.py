@@ -7,7 +7,7 @@ from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.matching import operand_of
+from fusionbackend.lowering.ir.matching import operand_of, unstretched
 from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
@@ -34,7 +34,7 @@ def pad_matmuls(program: Program, input_strides: Sequence[Shape | None], owned: 
         padded = [
             _padded(a, rows, inner),
             _padded(b, inner, columns),
-            *(_padded(x, rows, columns) for x in addend),
+            *(_padded_addend(x, rows, columns) for x in addend),
         ]
         result = P.narrow(P.matmul(*padded, **node.params), 0, 0, a.shape[0])
         return [P.narrow(result, 1, 0, b.shape[1])]
@@ -54,10 +54,14 @@ def _shortfall(size: object) -> int:
     return -size % _MULTIPLE if isinstance(size, int) else 0
 
 
+def _padded_addend(x: Value, rows: int, columns: int) -> Value:
+    """A bias stays a vector. A factor could not, since its padding has to be zeros."""
+    source = unstretched(x)
+    compact = _padded(source, rows * (source.shape[0] != 1), columns * (source.shape[1] != 1))
+    return P.broadcast_to(compact, (x.shape[0] + rows, x.shape[1] + columns))
+
+
 def _padded(x: Value, rows: int, columns: int) -> Value:
-    if source := operand_of(x, P.broadcast):  # A bias stays a vector.
-        compact = _padded(source, rows * (source.shape[0] != 1), columns * (source.shape[1] != 1))
-        return P.broadcast_to(compact, (x.shape[0] + rows, x.shape[1] + columns))
     if source := operand_of(x, P.permute):  # A matrix and its transpose share one padded copy.
         return P.transpose(_padded(source, columns, rows))
     return P.pad(P.pad(x, 0, 0, rows), 1, 0, columns)

@@ -11,7 +11,12 @@ from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import highest, lowest
 from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.ir.rewriting import rewrite
-from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, row_major_strides
+from fusionbackend.lowering.symbolic.arithmetic import (
+    ceil_div,
+    exact_quotient,
+    nonnegative,
+    row_major_strides,
+)
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, product
 from fusionbackend.lowering.symbolic.strides import memory_order
 
@@ -56,21 +61,21 @@ def _read_whole(program: Program) -> set[Value]:
 def _with_indices_checked(node: Node, table: Value, *indices: Value) -> Value:
     """A kernel checks only the indices that it uses, so each is first looked up in a range, into a buffer."""
     sizes = [table.shape[node.params["dim"]]] if node.prim is P.pick else table.shape
-    ranges = (P.iota(table.builder, size, table.device) for size in sizes)
-    checked = [
-        P.copy(P.gather(valid, index), strides=row_major_strides(index.shape))
-        if not base_of(index).made_by(P.iota)
-        else index
-        for valid, index in zip(ranges, indices)
-    ]
-    return node.prim(table, *checked, **node.params)
+
+    def checked(index: Value, size: Size) -> Value:
+        if (iota := base_of(index).made_by(P.iota)) and nonnegative(size - iota.output.shape[0]):
+            return index
+        looked_up = P.gather(P.iota(table.builder, size, table.device), index)
+        return P.copy(looked_up, strides=row_major_strides(index.shape))
+
+    return node.prim(table, *map(checked, indices, sizes), **node.params)
 
 
 def _copies_for(scatter: Node) -> int:
     base, updates = scatter.inputs[:2]
     if not scatter.params["accumulate"] or base.dtype.itemsize < 4:
         return 1
-    return tuning.copy_count(hint(updates.numel) // hint(base.numel))
+    return tuning.copy_count(hint(updates.numel) // max(hint(base.numel), 1))
 
 
 def _scattered_over_copies(copies: int, base: Value, updates: Value, *indices: Value) -> Value:

@@ -19,8 +19,8 @@ _SCATTERS_INTO_VIEWS = (aten.select_scatter, aten.slice_scatter, aten.diagonal_s
 # Their fake kernels chain several ops, and the last of those decides the layout.
 _ELEMENTWISE = (aten.copysign, aten.div, aten.floor_divide, aten.xlogy, aten.special_xlog1py)
 # Their results are channels-last if the input looks it, and otherwise contiguous.
-_FOLLOW_FORMAT = (aten.channel_shuffle,)
 _FOLLOW_FORMAT_ON_CPU = (
+    aten.channel_shuffle,
     *(aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d),
     *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training),
 )
@@ -84,7 +84,7 @@ def with_eager_strides(op: OpOverload, args: Any, result: Any) -> Any:
     if packet in _ELEMENTWISE and not torch_internals.schema_of(op).is_mutable:
         tensors = [x for x in args if isinstance(x, Tensor)]
         return torch.empty_like(tensors[0] != tensors[-1], dtype=result.dtype) if tensors else result
-    if packet in _FOLLOW_FORMAT or (packet in _FOLLOW_FORMAT_ON_CPU and args[0].is_cpu):
+    if packet in _FOLLOW_FORMAT_ON_CPU and args[0].is_cpu:
         layout = torch_internals.suggested_memory_format(args[0])
         first, *rest = result if isinstance(result, tuple) else [result]
         first = torch.empty_like(first, memory_format=layout)

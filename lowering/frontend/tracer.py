@@ -244,7 +244,10 @@ class Tracer:
         context = aten.Call(self.builder, agreed, self.host_float, self.random)
         returned = aten.lowering_of(op)(context, *args, **kwargs)
         results = returned if isinstance(returned, tuple | list) else [returned]
-        fitted = [_fit(value, type) if value and type else None for value, type in zip(results, types)]
+        fitted = [
+            P.restate(_fit(value, known), shape=type.shape) if value and known and type else None
+            for value, known, type in zip(results, agreed, types)
+        ]
         return fitted, context.side_writes
 
     def _write(self, alias: Alias, value: Value, with_grad: bool, changes_version: bool = True) -> None:
@@ -284,11 +287,10 @@ def _refuse_gradient_into_detached(alias: Alias, after: TensorMeta) -> None:
 
 
 def _fit(value: Value, type: TensorType) -> Value:
-    """A lowering's result may have a wider type, other dimensions of size 1, or other forms of sizes."""
+    """A lowering's result may have a wider type, or other dimensions of size 1."""
     if value.shape != type.shape:
-        ours, eager = ([hint(s) for s in shape if hint(s) != 1] for shape in (value.shape, type.shape))
+        ours, eager = ([size for size in shape if size != 1] for shape in (value.shape, type.shape))
         if ours != eager:
-            raise Unsupported(f"its result would have shape {value.shape}, not {type.shape}")
-        same_rank = list(map(hint, value.shape)) == list(map(hint, type.shape))
-        value = P.restate(value, shape=type.shape) if same_rank else P.restated_as(value, type.shape)
+            raise Unsupported(f"its result would have shape {value.shape}, which may not be {type.shape}")
+        value = P.reshape(value, shape=type.shape)
     return P.convert(P.transfer(value, device=type.device), type.dtype)

@@ -13,7 +13,7 @@ def fingerprint(program: Program, *context: Any) -> str:
     numbers = {value: index for index, value in enumerate(program.inputs)}
     parts: list[Any] = [context, program.symbols, [value.type for value in program.inputs]]
     for node in program.nodes:
-        parts.append((node.prim, [numbers[x] for x in node.inputs], node.params, node.origin, node.scope))
+        parts += repr((node.prim, [numbers[x] for x in node.inputs], node.origin, node.scope)), node.params
         for value in node.outputs:
             numbers[value] = len(numbers)
     parts.append([numbers[value] for value in program.outputs])

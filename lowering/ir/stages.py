@@ -29,7 +29,7 @@ class Context:
 
 class Stage(NamedTuple):
     name: str
-    # It returns the program that it was given if it finds nothing to do.
+    # With nothing to do it may return the program that it was given, which is then not verified again.
     rewrite: Callable[[Program, Context], Program]
 
 

@@ -31,6 +31,7 @@ def split_off_check(program: Program) -> tuple[Program, Check | None]:
     assumptions = [node for node in program.nodes if node.prim is P.assumption]
     if not assumptions:
         return program, None
+    require(all(node.prim is not P.call for node in program.nodes), "calls have to be inlined first")
     counts = [node.inputs[0] for node in assumptions]
     copier = Copier(Builder(values_only=True))
     copier.add_inputs(program.inputs)

@@ -12,8 +12,8 @@ import torch
 from harness import only_graph
 
 import fusionbackend
-from fusionbackend.lowering import transforms
 from fusionbackend import OptionError, Reason
+from fusionbackend.lowering import transforms
 from fusionbackend.options import read_options
 from fusionbackend.reporting import progress
 

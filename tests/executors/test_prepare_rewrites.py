@@ -373,3 +373,33 @@ def test_an_executor_rewrites_only_its_own_nodes_and_keeps_assertions(prepare):
     assert names(after) != names(before)
     with pytest.raises(RuntimeError, match="not positive"):
         run(after, sample(after))
+
+
+@pytest.mark.parametrize("fill", [1.0, torch.inf])
+def test_a_stretched_factor_is_padded_with_zeros(fill):
+    def product(a, b):
+        return P.matmul(P.broadcast_to(a, (256, 257)), P.broadcast_to(b, (257, 256)))
+
+    padded = for_cublas(derived(product, half(256, 1), half(1, 1)))
+    assert nodes_of(padded, P.matmul)[0].inputs[0].shape == (256, 264)
+    (result,) = run(padded, [torch.full((256, 1), fill).bfloat16(), torch.ones(1, 1).bfloat16()])
+    assert torch.equal(result, torch.full((256, 256), 257 * fill).bfloat16())
+
+
+def test_a_scatter_into_an_empty_table_is_not_spread():
+    after = for_triton(derived(scatter_add, tensor(2, 0), tensor(3, 0), index(3)))
+    assert all(shape == (2, 0) for shape in shapes_of(after, P.scatter))
+
+
+@pytest.mark.parametrize(("count", "gathers"), [(4, 1), (9, 2)])
+def test_a_range_is_checked_unless_it_provably_fits_the_table(count, gathers):
+    before = derived(lambda x: P.narrow(P.gather(x, P.iota(x.builder, count, CPU)), 0, 0, 2), tensor(4))
+    assert names(for_triton(before)).count("gather") == gathers
+
+
+def test_a_product_with_an_addend_does_not_write_rows_itself():
+    def function(base, a, addend):
+        return P.write_rows(base, P.transpose(P.matmul(a, a, addend)), start=1)
+
+    before = derived(function, tensor(5, 3), tensor(3, 3), tensor(3, 3))
+    assert_same_values(before, TorchExecutor(cache=None).prepare(before, strides(before), set(before.nodes)))

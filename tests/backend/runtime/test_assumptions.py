@@ -1,7 +1,6 @@
 """A stage that is not attention's states an assumption, in forward or in backward."""
 
 import pytest
-import torch
 from harness import only_graph
 
 from fusionbackend.lowering import prims as P

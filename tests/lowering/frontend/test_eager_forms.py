@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import run_python
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO, error_ratio
 
@@ -71,12 +72,16 @@ def test_results_lie_as_eagers_do_where_fake_kernels_differ(native, order):
         row, image = x[0, 0, 0, 0].abs() + 1, x[:, :, 0]
         return [
             *(op(x.detach(), row.detach()) for op in (torch.copysign, torch.floor_divide, torch.xlogy)),
-            F.channel_shuffle(image, 2),
             F.batch_norm(image, None, None, training=True),
             F.interpolate(x, scale_factor=2),
         ]
 
     native.check(function, native.randn(4, 4, 4, 4, 4).permute(order))
+
+
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (1, 0, 2, 3)], ids=["channels last", "channels first"])
+def test_shuffled_channels_lie_as_eagers_do(native, order):
+    native.check(lambda x: F.channel_shuffle(x, 2), native.randn(4, 4, 4, 4).permute(order))
 
 
 UNNEEDED_INDICES = [
@@ -99,11 +104,15 @@ def test_an_index_is_checked_even_if_no_kernel_needs_it(target, source):
         with pytest.raises(Exception, match=r"out of (range|bounds)"):
             compiled(x, target.tensor([0, 7]))
     else:  # A failed assertion spoils the process's context.
-        script = f"""import torch, torch.nn.functional as F
+        script = f"""import os, torch, torch.nn.functional as F
 options = {{"executors": {target.executors!r}, "strict": True}}
 compiled = torch.compile(lambda x, i: {source}, backend="fusionbackend", options=options)
-compiled(torch.ones(3, device="cuda"), torch.tensor([0, 7], device="cuda")).cpu()"""
-        assert "device-side assert" in run_python("-c", script, expect=1)
+try:
+    compiled(torch.ones(3, device="cuda"), torch.tensor([0, 7], device="cuda")).cpu()
+except RuntimeError as error:
+    print("raised", error, flush=True)
+    os._exit(1)  # nvFuser's destructors abort on a spoilt context."""
+        assert "raised CUDA error: device-side assert" in run_python("-c", script, expect=1)
 
 
 @pytest.mark.parametrize("outliers", ["corner", "row", "image"])
@@ -158,4 +167,7 @@ def test_an_empty_batch_with_a_mask(native, dtype):
             q, q, q, shown[:, None, None] & torch.ones(6, 6, dtype=torch.bool, device=q.device).tril()
         )
 
-    native.check(function, native.randn(0, 2, 6, 8, dtype=dtype), native.randn(0, 6, grad=False) > 0)
+    # Where torch 2.11 picks cuDNN, eager returns None for an empty batch.
+    eager = sdpa_kernel(SDPBackend.MATH)(function)
+    arguments = native.randn(0, 2, 6, 8, dtype=dtype), native.randn(0, 6, grad=False) > 0
+    native.check(eager, *arguments, compiled=native.compile(function))

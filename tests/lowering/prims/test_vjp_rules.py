@@ -36,6 +36,12 @@ def _pool(x, op):
     return x.builder.apply(P.pool, [x], {"op": op, "shape": (1, 2, 2, 2), "settings": POOLS[op]})
 
 
+def _square_with_its_own_rule(x):
+    inner = Builder()
+    rule = inner.finish([inner.input(x.type) * inner.input(x.type) * 2])
+    return P.custom_gradient(P.stop_gradient(x * x), x, rule=rule, receivers=(0,))
+
+
 def _log_sum_exp(x):
     peak, total = P.peak_and_total(x, (1,))
     return peak + P.log(total)
@@ -107,6 +113,8 @@ CASES = [
         for op in POOLS
     ),
     ("erfinv", P.erfinv, [UNIT]),
+    ("custom_gradient", _square_with_its_own_rule, [ANY]),
+    ("restate", lambda x: x.builder.append(P.restate, [x], {"shape": x.shape})[0], [ANY]),
     ("lgamma", P.lgamma, [POSITIVE]),
     ("polygamma", lambda x: P.polygamma(x, order=2), [POSITIVE]),
     ("prod", lambda x: P.prod(x, dim=1), [lambda: real(3, 3)() * torch.ones(3, 3).tril()]),

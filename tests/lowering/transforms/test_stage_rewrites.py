@@ -335,7 +335,12 @@ def test_each_copy_moves_to_just_after_its_source():
 
 def test_copies_that_follow_their_sources_stay_there():
     before = build(lambda x: [copied(P.exp(x)), copied(P.sin(x))], tensor(2))
-    assert listing(staged("hoist_copies", before)) == listing(before)
+    assert staged("hoist_copies", before) is before
+
+
+def test_a_copy_of_a_copy_moves_with_it():
+    before = build(lambda x: [P.exp(x), copied(copied(x))], tensor(2))
+    assert names(staged("hoist_copies", before)) == ["copy", "copy", "exp"]
 
 
 # join_slices
@@ -499,7 +504,7 @@ def test_any_other_scatter_keeps_its_base(case):
 # All stages
 
 
-@pytest.mark.parametrize("name", sorted(STAGES.keys() - {"hoist_copies"}))
+@pytest.mark.parametrize("name", STAGES)
 def test_a_stage_returns_the_very_program_that_has_nothing_for_it(name):
     before = build(lambda x: P.exp(P.matmul(x, x)) + x, tensor(3, 3))
     assert staged(name, before) is before
