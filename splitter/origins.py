@@ -11,6 +11,8 @@ from fusionbackend.lowering.ir import Origin
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+# Dynamo also traces the launch of a user's Triton kernel.
+_TRITON_LAUNCH = os.path.join("triton", "runtime", "jit.py")
 
 
 def op_name(node: fx.Node) -> str:
@@ -20,8 +22,8 @@ def op_name(node: fx.Node) -> str:
 @functools.lru_cache(maxsize=4096)
 def _innermost_user_frame(stack_trace: str) -> tuple[str, int]:
     frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
-    outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
-    return (outside_torch or frames or [("", 0)])[-1]
+    users = [x for x in frames if not (x[0].startswith(_TORCH_FOLDER) or x[0].endswith(_TRITON_LAUNCH))]
+    return (users or frames or [("", 0)])[-1]
 
 
 def origin_of(node: fx.Node) -> Origin:

@@ -108,7 +108,9 @@ def rows_for(method):
         )
 
     answers = ["completion"] if method == "SFT" else ["chosen", "rejected"]
-    return [{"prompt": text(5, 600)} | {key: text(4, 16) for key in answers} for _ in range(2 * STEPS)]
+    # A batch is as long as its longest row, so short rows have to be common.
+    limits = [5 + row**2 for row in range(2 * STEPS)]
+    return [{"prompt": text(limit, limit + 9)} | {key: text(4, 16) for key in answers} for limit in limits]
 
 
 def train(folder, method, tuning, mode, **variables):
@@ -120,7 +122,7 @@ def train(folder, method, tuning, mode, **variables):
 
 
 def is_in_trls_head(fallback):
-    """TRL scores tokens with an `autograd.Function` of its own, and on a GPU picks them by a mask."""
+    """TRL scores tokens with its own `autograd.Function`, and on a GPU with a mask and a Triton kernel."""
     return "trl" in Path(fallback.file).parts[-3:] and ".layers" not in fallback.module
 
 
@@ -141,7 +143,7 @@ def test_the_decoder_layers_compile_and_train_as_in_eager(tmp_path, method, tuni
     report = fusionbackend.Report.load(tmp_path / "report.json")
 
     assert got["defaults"] == [True, True]
-    assert got["lengths"] == want["lengths"] and len(set(got["lengths"])) >= 4
+    assert got["lengths"] == want["lengths"] and len({-length // 128 for length in got["lengths"]}) >= 4
 
     # The eager run shows that the watcher sees all three parts of each layer.
     assert [calls >= LAYERS * STEPS for calls in want["trained in eager"].values()] == [True] * 3
