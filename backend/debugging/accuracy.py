@@ -28,7 +28,8 @@ def error_ratio(ours: Tensor, eager: Tensor, exact: Tensor, rtol: float, noise: 
     small result, so it counts in full only where eager's has no correct digit either.
     """
     size, error, eagers = (float(x.detach().norm()) for x in (exact, ours - exact, eager - exact))
-    slack = max(rtol * size, noise if eagers >= size else min(noise, 1e-3 * size))
+    # Terms cancel in the float64 run too, where they leave 1e-8 as much as in float32.
+    slack = max(rtol * size, noise if eagers >= size else min(noise, 1e-3 * size), 1e-8 * noise)
     unit = eagers + slack / MAX_ERROR_RATIO
     if not math.isfinite(error) or math.isnan(unit):
         return math.inf

@@ -17,6 +17,7 @@ from harness import only_graph, run_python
 
 import fusionbackend
 from fusionbackend.debugging import accuracy
+from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO, error_ratio
 from fusionbackend.executors.triton.codegen import formulas
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.repro import make_inputs
@@ -155,3 +156,9 @@ def test_a_failure_writes_a_repro_in_which_names_stay_text(triton, monkeypatch, 
     assert "raise SystemExit" in path.read_text()
     assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(path.read_text())))
     assert run_repro(path, monkeypatch) == 0
+
+
+def test_the_rounding_of_the_float64_run_itself_is_no_fault():
+    exact = torch.tensor([1e-16, 0.0], dtype=torch.float64)
+    assert error_ratio(-exact, exact, exact, rtol=2**-8, noise=1e-6) <= MAX_ERROR_RATIO
+    assert error_ratio(exact + 1e-12, exact, exact, rtol=2**-8, noise=1e-6) > MAX_ERROR_RATIO
