@@ -15,7 +15,7 @@ from fusionbackend.executors import EXECUTORS, Executor, Region
 from fusionbackend.executors.interface import Layouts, LibraryCall
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
-from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
+from fusionbackend.executors.torch.unfused import UnfusedExecutor
 from fusionbackend.lowering import aten, prims, torch_internals
 from fusionbackend.lowering.aten.registry import LOWERINGS, Call, lowers
 from fusionbackend.lowering.ir import Builder, Node, Value, require
@@ -116,11 +116,8 @@ def register_executor(executor: type[Executor]) -> type[Executor]:
     return executor
 
 
-class LibraryExecutor(Executor):
+class LibraryExecutor(UnfusedExecutor):
     """An executor that runs one primitive at a time."""
-
-    fuses = False
-    layouts = TORCH_LAYOUTS
 
     @abc.abstractmethod
     def implementation(self, node: Node) -> Callable[..., Any] | None:

@@ -50,6 +50,11 @@ class Region(abc.ABC):
         return self.roots
 
     @property
+    def writes(self) -> list[Value]:
+        """The buffers that it fills."""
+        return [value for root in self.roots for value in root.outputs]
+
+    @property
     def source(self) -> str | None:
         """Its generated code, once it has been compiled."""
         return None

@@ -10,18 +10,17 @@ import torch
 from fusionbackend.executors.cudnn import graphs
 from fusionbackend.executors.cudnn.calls import AttentionCall
 from fusionbackend.executors.cudnn.lengths import with_lengths
-from fusionbackend.executors.interface import Executor, LibraryCall, Region, missing_gpu
+from fusionbackend.executors.interface import LibraryCall, Region, missing_gpu
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
-from fusionbackend.executors.torch.cost import arithmetic_picoseconds
-from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
+from fusionbackend.executors.torch.unfused import UnfusedExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Program
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.prims.cudnn_faults import is_blackwell, known_fault
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
-from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
 
 def _call_for(node: Node) -> AttentionCall:
@@ -59,10 +58,8 @@ class CudnnCall(LibraryCall):
         writer.attempt(self, function, f"cudnn_{self.name}", ", ".join(arguments), node.outputs)
 
 
-class CudnnExecutor(Executor):
+class CudnnExecutor(UnfusedExecutor):
     name = "cudnn"
-    fuses = False
-    layouts = TORCH_LAYOUTS
 
     def unavailable(self) -> str | None:
         if why := missing_gpu():
@@ -109,10 +106,6 @@ class CudnnExecutor(Executor):
                 [*extras, extras[-1]],
             )
         return _ask_cudnn(call, tuple((tuple(map(hint, x.shape)), x.dtype) for x in (q, k, v, *extras)))
-
-    def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
-        time = arithmetic_picoseconds(region.roots[0])
-        return super().picoseconds(region, moved_bytes) if time is None else time
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         return rewrite(

@@ -90,14 +90,14 @@ class FusionRegion(Region):
             return "the region would be too large"
         if self.roots[0].output.device != later.roots[0].output.device:
             return "they are on different devices"
-        own = {value for root in self.roots for value in root.outputs}
+        own = set(self.writes)
         in_memory = (value for node in later.nodes for value in self.executor.reads_from_memory(node))
         if not own.isdisjoint(self.placement.views.get(value, [value])[0] for value in in_memory):
             return "the consumer slices or indexes the producer's result, which has to be in memory"
         if any(node.prim is P.uniform for node in (*self.nodes, *later.nodes)):
             return "random numbers are drawn in a region of their own"
         saved = sum(value.likely_bytes for value in later.reads if value in own or value in self.reads)
-        largest = min(max(v.likely_bytes for root in r.roots for v in root.outputs) for r in (self, later))
+        largest = min(max(v.likely_bytes for v in r.writes) for r in (self, later))
         if own.isdisjoint(later.reads) and saved * 4 <= largest:
             return "they share too little"
         return FusionRegion(self.executor, [*self.roots, *later.roots], self.placement), saved
@@ -120,7 +120,7 @@ class FusionRegion(Region):
             else:
                 inner.append(node)
         used = (x for node in inner if node.prim is not P.transfer for x in node.inputs)
-        self._outputs = {v: buffers[v] or () for root in self.roots for v in root.outputs if v in needed}
+        self._outputs = {v: buffers[v] or () for v in self.writes if v in needed}
         self._inputs = {value: outside[value] for value in (*used, *self._outputs) if value in outside}
         writer = DefinitionWriter({value: layout for value, (_, layout) in self._inputs.items()}, inner)
         self.definition = writer.finish(self._outputs)

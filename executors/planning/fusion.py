@@ -12,10 +12,6 @@ _WINDOW = 24
 _HOLDING_LIMIT = 16
 
 
-def _writes(region: Region) -> set[Value]:
-    return {value for root in region.roots for value in root.outputs}
-
-
 def _held(region: Region, read_later: set[Value]) -> int:
     return sum(value.likely_bytes for value in region.reads if value.node and value not in read_later)
 
@@ -46,10 +42,10 @@ def _neighbours(steps: list[Region], position: int) -> Iterator[_Neighbour]:
     reads, follows_effects = set(steps[position].reads), steps[position].has_effect
     read_by_ancestors: set[Value] = set()
     for index in reversed(range(max(position - _WINDOW, 0), position)):
-        earlier, writes = steps[index], _writes(steps[index])
+        earlier, writes = steps[index], steps[index].writes
         is_ordered = follows_effects and earlier.has_effect
         neighbour = _Neighbour(
-            index, not writes.isdisjoint(reads), is_ordered or not writes.isdisjoint(read_by_ancestors)
+            index, not reads.isdisjoint(writes), is_ordered or not read_by_ancestors.isdisjoint(writes)
         )
         yield neighbour
         if neighbour.feeds or neighbour.feeds_indirectly:

@@ -94,7 +94,7 @@ def compile_pass(
         return compile_pass("rescued", part, strides, later, on_failure)
 
     def inherited(region: Region, error: Exception) -> Region:
-        results = [value for root in region.roots for value in root.outputs if value in needed]
+        results = [value for value in region.writes if value in needed]
         part = as_program(Attempt(region, results), placement)
         heir = by_later_executors(region, error, part, [placement.buffers[value] for value in region.reads])
         first = min((each.executor for each in heir.regions), key=executors.index)
@@ -146,7 +146,7 @@ def _live_regions(regions: list[Region], placement: Placement) -> tuple[list[Reg
     needed = {placement.buffer_of(value) for value in placement.program.outputs}
     live = []
     for region in reversed(regions):
-        if region.has_effect or any(value in needed for root in region.roots for value in root.outputs):
+        if region.has_effect or not needed.isdisjoint(region.writes):
             live.append(region)
             needed.update(region.reads)
     return live[::-1], needed

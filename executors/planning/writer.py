@@ -223,8 +223,7 @@ class FunctionWriter:
         if origins and (place := format_origin(origins[0])):
             self.line(f"# {place}")
         region.emit(self)
-        made = (value for root in region.roots for value in root.outputs)
-        self.results.append([value for value in made if value in self._names and not value.type.opaque])
+        self.results.append([x for x in region.writes if x in self._names and not x.type.opaque])
         step.results = list(map(self.operand, self.results[-1]))
         if any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):
             step.obstacle = "it uses a value from another device"

@@ -6,18 +6,17 @@ from collections.abc import Callable, Sequence, Set
 import torch
 from torch import Tensor
 
-from fusionbackend.executors.interface import Executor, LibraryCall, Region
+from fusionbackend.executors.interface import LibraryCall, Region
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.convolution import convolve_into, is_for_cudnn, with_biases_apart
-from fusionbackend.executors.torch.cost import arithmetic_picoseconds
-from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.executors.torch.padding import pad_matmuls
+from fusionbackend.executors.torch.unfused import UnfusedExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value
 from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.symbolic.sizes import Shape, Size
+from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import with_strides
 
 # Torch's kernels for these neither wait for the GPU nor draw random numbers.
@@ -121,25 +120,19 @@ def _with_products_in_rows(program: Program) -> Program:
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         turn = operands[1].made_by(P.permute) if node.prim is P.write_rows and len(operands) == 2 else None
-        product = turn.inputs[0].made_by(P.matmul) if turn else None
-        if product is None or len(product.inputs) > 2 or product.params:
+        product = P.plain_product(turn.inputs[0]) if turn else None
+        if product is None:
             return None
         return [P.write_rows(operands[0], *map(P.transpose, reversed(product.inputs)), **node.params)]
 
     return rewrite(program, rule)
 
 
-class TorchExecutor(Executor):
+class TorchExecutor(UnfusedExecutor):
     name = "torch"
-    fuses = False
-    layouts = TORCH_LAYOUTS
 
     def claims(self, node: Node) -> bool:
         return True
-
-    def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
-        time = arithmetic_picoseconds(region.roots[0])
-        return super().picoseconds(region, moved_bytes) if time is None else time
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         on_gpu = {node for node in owned if node.output.device.type == "cuda"}

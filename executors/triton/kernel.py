@@ -47,7 +47,7 @@ class Kernel(Region):
         self.device = self.roots[0].output.device
         self.fixed_domain = next((member.domain for member in members if member.domain), None)
         self.domain = self.fixed_domain or Domain(1, members[0].count)
-        own = {value for root in self.roots for value in root.outputs}
+        own = set(self.writes)
         self.reads = {buffer: None for buffer, _ in self._loads(self.domain) if buffer not in own}
         scatters = (root for root in self.roots if root.prim is P.scatter)
         self.reads.update((self.placement.buffer_of(root.inputs[0]), None) for root in scatters)
@@ -129,7 +129,7 @@ class Kernel(Region):
 
     def emit(self, writer: FunctionWriter) -> None:
         generated = self.generated
-        results = [value for root in self.roots for value in root.outputs if value in generated.buffers]
+        results = [value for value in self.writes if value in generated.buffers]
         for value in results:
             if scatter := value.made_by(P.scatter):
                 home = self.placement.buffer_of(scatter.inputs[0])

@@ -82,7 +82,7 @@ def _faster_of(
     is_indexing = any(node.prim in (P.gather, P.pick) for node in region.nodes)
     if time <= MARGIN_MICROSECONDS or is_indexing or not all(map(rival.claims, region.nodes)):
         return region
-    results = [value for root in region.roots for value in root.outputs if value in needed]
+    results = [value for value in region.writes if value in needed]
     program = as_program(Attempt(region, results), placement)
     strides = [placement.buffers[value] or () for value in region.reads]
     for node in program.nodes:  # Layers then share one measurement.

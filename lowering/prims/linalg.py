@@ -137,7 +137,7 @@ convolution = Convolution("convolution")
 convolution_backward = ConvolutionBackward("convolution_backward")
 
 
-def plain_product(value: Value, uses: Uses) -> Node | None:
-    """The matmul that makes a value with one use, unless that adds to something or widens."""
-    node = uses.sole(value, matmul)
+def plain_product(value: Value, uses: Uses | None = None) -> Node | None:
+    """The matmul that makes a value, unless it adds to something, widens, or has several of these `uses`."""
+    node = value.made_by(matmul) if uses is None else uses.sole(value, matmul)
     return node if node and len(node.inputs) == 2 and not node.params else None

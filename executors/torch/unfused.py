@@ -1,5 +1,7 @@
-"""A rough estimate of the GPU time of the library calls that arithmetic bounds."""
+"""What the executors that make one library call for each node have in common."""
 
+from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
@@ -10,13 +12,18 @@ _NARROW_PRODUCTS_PER_PICOSECOND = 350
 _WIDE_PRODUCTS_PER_PICOSECOND = 25
 
 
-def arithmetic_picoseconds(node: Node) -> Size | None:
-    if (products := _products(node)) == 0:
-        return None
-    is_narrow = node.inputs[0].dtype in LOW_PRECISION
-    return floor_div(
-        products, _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
-    )
+class UnfusedExecutor(Executor):
+    fuses = False
+    layouts = TORCH_LAYOUTS
+
+    def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
+        """Arithmetic bounds the calls that multiply matrices, and memory bounds the rest."""
+        node = region.roots[0]
+        if (products := _products(node)) == 0:
+            return super().picoseconds(region, moved_bytes)
+        is_narrow = node.inputs[0].dtype in LOW_PRECISION
+        rate = _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
+        return floor_div(products, rate)
 
 
 def _products(node: Node) -> Size:
