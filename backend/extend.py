@@ -89,19 +89,19 @@ def _with_gradient_rule(
     if not result.dtype.is_floating_point:
         return result
     builder = Builder()
-    g = builder.input(result.type)
+    g, _ = builder.input(result.type), builder.input(result.type)
     inner_args, inner_kwargs = map_leaves(
         (args, kwargs), lambda x: builder.input(x.type) if isinstance(x, Value) else x
     )
     returned = vjp(g, *inner_args, **inner_kwargs)
     cotangents, tensors = (
         list(returned) if isinstance(returned, list | tuple) else [returned],
-        builder.inputs[1:],
+        builder.inputs[2:],
     )
     require(len(cotangents) == len(tensors), "the VJP rule must give one cotangent for each tensor")
     given = {i: prims.convert(each, tensors[i].dtype) for i, each in enumerate(cotangents) if each}
-    operands = [prims.stop_gradient(result), *leaves((args, kwargs), Value)]
-    return prims.custom_gradient(*operands, rule=builder.finish(given.values()), receivers=tuple(given))
+    operands, rule = leaves((args, kwargs), Value), builder.finish(given.values())
+    return prims.with_gradient_rule([result], operands, rule, list(given), once=False)[0]
 
 
 def register_executor(executor: type[Executor]) -> type[Executor]:

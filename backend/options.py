@@ -3,6 +3,7 @@
 import difflib
 import functools
 import logging
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 
 from fusionbackend.errors import OptionError
 from fusionbackend.executors import EXECUTORS
+from fusionbackend.lowering import torch_internals
 from fusionbackend.reporting.document import SUFFIXES
 from fusionbackend.splitter.forcing import known_op_names, plain_op_name
 
@@ -81,6 +83,23 @@ def _log_level(value: Any) -> int | None:
     if word not in _LEVELS:
         raise ValueError(_unknown("level", word, [*_LEVELS, "on", "off"]))
     return getattr(logging, word.upper())
+
+
+def _share(value: Any) -> float:
+    try:
+        share = float(value)
+    except (TypeError, ValueError):
+        share = math.nan
+    if not 0 <= share <= 1:
+        raise ValueError("expected a number from 0 to 1.")
+    return share
+
+
+def _torchs_budget() -> float:
+    try:
+        return _share(budget := torch_internals.activation_memory_budget())
+    except ValueError as error:
+        raise OptionError(f"torch's activation_memory_budget={budget!r}: {error}") from None
 
 
 def _executors(value: Any) -> tuple[str, ...]:
@@ -164,6 +183,8 @@ class Options:
     dump: Path | None = _switch(_folder, lambda: None)
     # A folder for compiled passes and kernels.
     cache_dir: Path = _switch(_folder, _default_cache_dir)
+    # The share of the usual bytes that forward may save for backward, which computes the rest again.
+    memory_budget: float = _switch(_share, _torchs_budget)
 
 
 def _switch_name(key: object) -> str:

@@ -11,6 +11,7 @@ from fusionbackend.executors.planning.planner import (
 )
 from fusionbackend.executors.runtime.plan import Plan
 from fusionbackend.executors.torch import TorchExecutor
+from fusionbackend.executors.torch.unfused import likely_picoseconds
 from fusionbackend.executors.triton import TritonExecutor
 
 EXECUTORS: dict[str, type[Executor]] = {
@@ -25,5 +26,6 @@ __all__ = [
     "Plan",
     "Region",
     "compile_pass",
+    "likely_picoseconds",
     "stored_values",
 ]

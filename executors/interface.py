@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
 _MOST_PIECES = 8
 # The rate of a fast card, so that a slower one errs towards CUDA graphs.
-_BYTES_PER_PICOSECOND = 3
+BYTES_PER_PICOSECOND = 3
 
 
 class Cache(Protocol):
@@ -43,6 +43,10 @@ class Region(abc.ABC):
     # The nodes whose results are buffers.
     roots: Sequence[Node]
     reads: Collection[Value]
+    # Why a CUDA graph cannot hold it, where its operands and results do not tell.
+    obstacle: str | None = None
+    # Whether it should run only when its result is about to be read.
+    runs_late = False
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -67,6 +71,21 @@ class Region(abc.ABC):
     @property
     def has_effect(self) -> bool:
         return any(root.has_effect for root in self.roots)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it keeps its order among such regions."""
+        return self.has_effect
+
+    @property
+    def is_barrier(self) -> bool:
+        """Whether no later region may run before it, since it finds or checks a size."""
+        return self.roots[0].prim is P.require_zero
+
+    @property
+    def parts(self) -> Sequence[Region]:
+        """The kernels and calls that it makes."""
+        return [self]
 
     def moved_bytes(self) -> Size:
         """As if it wrote each result once, and read once as much of each buffer as it can have a use for."""
@@ -106,6 +125,14 @@ class Layouts:
         """Another operand, if this one should be laid out like it."""
         return None
 
+    def preferred(self, node: Node, position: int) -> Shape | None:
+        """The strides that an operand should get, if it has none yet."""
+        return None
+
+    def results(self, node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
+        """`forecast`, once the operands' strides are final."""
+        return self.forecast(node, operands)
+
     def forecast(self, node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
         """The strides of its results, where they follow from its operands'."""
         return None
@@ -121,7 +148,7 @@ class Executor(abc.ABC):
     fuses: ClassVar[bool]
     # Whether a rewrite may give it dozens of kernels in place of one.
     compiles_quickly: ClassVar[bool] = True
-    layouts: ClassVar[Layouts] = Layouts()
+    layouts: Layouts = Layouts()
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -145,7 +172,7 @@ class Executor(abc.ABC):
 
     def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
         """A rough estimate of a region's GPU time: enough to tell whether the host can keep ahead of it."""
-        return floor_div(moved_bytes, _BYTES_PER_PICOSECOND)
+        return floor_div(moved_bytes, BYTES_PER_PICOSECOND)
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         """Rewrite the nodes that it has been given into forms that it runs better."""

@@ -1,12 +1,14 @@
 """Every private torch API that the project uses, so that a new release of torch breaks one file."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 import torch.nn.attention
 from torch._C._dynamo import guards as _guards
 from torch._decomp import decomposition_table
@@ -14,9 +16,12 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import TypeSource
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._higher_order_ops.effects import has_effects
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.utils import checkpoint as torch_checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 OpOverload = torch._ops.OpOverload
@@ -41,8 +46,9 @@ untracked_view = _guards._reinterpret_tensor  # type: ignore[attr-defined]
 # Calls that Dynamo leaves in a graph to change the state that `modes.Mode` holds.
 ENTER_AUTOCAST = torch.amp._enter_autocast
 EXIT_AUTOCAST = torch.amp._exit_autocast
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
 MODE_SWITCHES: tuple[Any, ...] = (
-    torch._C._set_grad_enabled,
+    SET_GRAD_ENABLED,
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
     torch.set_autocast_enabled,
@@ -51,7 +57,8 @@ MODE_SWITCHES: tuple[Any, ...] = (
     torch.nn.attention._sdpa_kernel,
 )
 NO_OPS: tuple[Any, ...] = (torch._C._log_api_usage_once,)
-ASSERTIONS: tuple[Any, ...] = (torch._check, torch._check_is_size, torch.ops.aten._assert_scalar.default)
+REQUIRE = torch.ops.aten._assert_scalar.default
+ASSERTIONS: tuple[Any, ...] = (torch._check, torch._check_is_size, REQUIRE)
 DEVICE_ASSERTIONS: tuple[Any, ...] = (
     torch._assert_async,
     torch.ops.aten._assert_async,
@@ -106,7 +113,8 @@ def set_attention_choices(choices: tuple[tuple[bool, ...], tuple[int, ...]]) -> 
 
 
 def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
-    fakes = [example for example in examples if isinstance(example, FakeTensor)]
+    tensors = (x for example in examples if isinstance(example, torch.Tensor) for x in plain_tensors_in(example))
+    fakes = [x for x in (*examples, *tensors) if isinstance(x, FakeTensor)]
     return fakes[0].fake_mode if fakes else detect_fake_mode() or FakeTensorMode(shape_env=ShapeEnv())
 
 
@@ -126,6 +134,23 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_wrapper_type(kind: type) -> bool:
+    """Whether a tensor subclass holds its data in plain tensors, and can be taken apart into them."""
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
+
+
+def real_object(value: Any) -> Any:
+    """The object behind one that Dynamo has made a stand-in for."""
+    return value.real_obj if type(value).__name__ == "FakeScriptObject" else value
+
+
+def plain_tensors_in(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if not is_wrapper_type(type(tensor)):
+        return [tensor] * is_plain_tensor(tensor)
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+    return [inner for part in parts if isinstance(part, torch.Tensor) for inner in plain_tensors_in(part)]
+
+
 def holds_its_elements(tensor: torch.Tensor) -> bool:
     """Like `is_plain_tensor`, but also true of a subclass that leaves ops to torch's own kernels."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -138,7 +163,7 @@ def awaited(tensor: torch.Tensor) -> torch.Tensor:
     """The result of the collective that a tensor stands for, or else the tensor itself."""
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
-        return tensor.trigger_wait()
+        return tensor.elem if is_fake(tensor.elem) else tensor.trigger_wait()
     return tensor
 
 
@@ -178,6 +203,10 @@ def known_data(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.constant if isinstance(tensor, FakeTensor) else tensor
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -200,6 +229,36 @@ def symbol_facts(value: torch.SymInt, symbol: Any) -> tuple[int | None, int | No
     return (None if seen is None else int(seen)), (int(low) if low.is_Integer else None)
 
 
+def symbol_behind(value: Any) -> Any:
+    """The symbol that a number is, or that a boolean from `item` compares with 1. Otherwise None."""
+    if isinstance(value, int):
+        return None
+    expression = expression_of(value)
+    if isinstance(value, torch.SymBool) and expression.is_Equality and expression.rhs == 1:
+        expression = expression.lhs
+    return expression if expression.is_Symbol else None
+
+
+def symbol_range(env: Any, symbol: Any) -> tuple[int | None, int | None]:
+    bounds = env.var_to_range[symbol]
+    return tuple(int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))  # type: ignore[return-value]
+
+
+def new_sizes_ignored(env: Any) -> Any:
+    """Dynamo need not be able to work out the sizes that ops find inside this context."""
+    return env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
+
+
+def sizes_found_by(node: torch.fx.Node) -> dict[Any, Callable[[Any], Any]]:
+    """The symbols that depend on a node's data, each with a function that reads it off the node's result."""
+
+    def follow(path: Sequence[Any], value: Any) -> Any:
+        return functools.reduce(lambda inner, key: key.get(inner), path, value)
+
+    bindings = node.meta.get("unbacked_bindings") or {}
+    return {symbol: functools.partial(follow, path) for symbol, path in bindings.items()}
+
+
 def python_source(expression: Any) -> str:
     """Source that evaluates a sympy expression, given its symbols, `math` and `torch`."""
     from torch.utils._sympy.printers import PythonPrinter
@@ -213,6 +272,53 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 def is_composite(op: OpOverload) -> bool:
     return op._can_decompose()
+
+
+def can_decompose(op: OpOverload) -> bool:
+    return op in decomposition_table
+
+
+def op_named(name: str) -> OpOverload:
+    return torch._library.utils.lookup_op(name)
+
+
+def has_declared_effect(op: OpOverload) -> bool:
+    return has_effects(op) or op in torch.fx.node._side_effectful_functions
+
+
+def wait_op() -> OpOverload:
+    return torch.ops._c10d_functional.wait_tensor.default
+
+
+def is_triton_launch(target: Any) -> bool:
+    return target is triton_kernel_wrap.triton_kernel_wrapper_mutation
+
+
+_kernel_writes: dict[object, list[str]] = {}
+
+
+def triton_kernel_and_writes(launch: dict[str, Any]) -> tuple[str, list[str]]:
+    """The name of the kernel that a node launches, and those of the arguments that it may write to."""
+    table, given = triton_kernel_wrap.kernel_side_table, launch["kwargs"]
+    kernel, constants = (
+        table.get_kernel(launch["kernel_idx"]),
+        table.get_constant_args(launch["constant_args_idx"]),
+    )
+    # Finding them takes a run of Triton's frontend, and layers repeat.
+    key = (kernel, repr((constants, {name: getattr(x, "dtype", x) for name, x in given.items()})))
+    if key not in _kernel_writes:
+        _kernel_writes[key] = triton_kernel_wrap.get_mutated_tensors(
+            launch["kernel_idx"], launch["constant_args_idx"], given, launch["tma_descriptor_metadata"]
+        )
+    return getattr(kernel, "base_fn", kernel.fn).__name__, _kernel_writes[key]
+
+
+def launch_triton_kernel(**launch: Any) -> None:
+    triton_kernel_wrap.triton_kernel_wrapper_mutation_dense(**launch)
+
+
+def activation_memory_budget() -> float:
+    return torch._functorch.config.activation_memory_budget
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any]:
@@ -258,16 +364,12 @@ def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.disable(function)
 
 
-def is_checkpoint(target: Any) -> bool:
-    return target is torch.ops.higher_order.tag_activation_checkpoint
-
-
-def is_nested_region(target: Any) -> bool:
-    return isinstance(target, HigherOrderOperator) and target.name() == "invoke_subgraph"
+def higher_order_name(target: Any) -> str | None:
+    return target.name() if isinstance(target, HigherOrderOperator) else None
 
 
 def is_flex_attention(target: Any) -> bool:
-    return isinstance(target, HigherOrderOperator) and target.name() == "flex_attention"
+    return higher_order_name(target) == "flex_attention"
 
 
 def ends_data_assignment(target: Any) -> bool:
@@ -281,6 +383,23 @@ def is_operator(target: Any) -> bool:
 def checkpoint_context(body: torch.fx.GraphModule) -> Any:
     """The `context_fn` that the user gave to `checkpoint`, if any."""
     return body.meta.get("_checkpoint_context_fn")
+
+
+def selective_policy(context: Callable[[], Any]) -> Callable[..., bool] | None:
+    """For one run of a selective checkpoint, whether it keeps a call's result. None for other contexts."""
+    forward, _ = context()
+    if not isinstance(forward, torch_checkpoint._CachingTorchDispatchMode):
+        return None
+
+    def keeps(op: Any, args: Any, kwargs: Any, result: Any) -> bool:
+        if op in torch_checkpoint.SAC_IGNORED_OPS:
+            return False
+        state: Any = torch_checkpoint.SelectiveCheckpointContext(is_recompute=False)
+        state.op_output = result
+        choice = forward.policy_fn(state, op, *args, **kwargs)
+        return choice if isinstance(choice, bool) else choice.name.endswith("_SAVE")
+
+    return keeps
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

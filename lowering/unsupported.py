@@ -9,6 +9,7 @@ class Reason(enum.Enum):
     UNSUPPORTED_TENSOR = "unsupported_tensor"
     DATA_DEPENDENT = "data_dependent"
     HIGHER_ORDER_OP = "higher_order_op"
+    OWN_BACKWARD = "own_backward"
     GLOBAL_STATE = "global_state"
     ALIASING = "aliasing"
     UNEXPECTED_INPUT = "unexpected_input"
@@ -26,7 +27,8 @@ _ADVICE = {
     Reason.UNSUPPORTED_ARGUMENT: "Call it with other arguments, or try FUSIONBACKEND_FALLBACK=inductor.",
     Reason.UNSUPPORTED_TENSOR: "Use a plain dense real tensor, or try FUSIONBACKEND_FALLBACK=inductor.",
     Reason.DATA_DEPENDENT: "Keep sizes independent of the data, for example by using torch.where.",
-    Reason.HIGHER_ORDER_OP: "If it is slow, write it with plain ops, or register it as an op with a VJP.",
+    Reason.HIGHER_ORDER_OP: "If it is slow, write it with plain ops or torch.cond, or make it a custom op.",
+    Reason.OWN_BACKWARD: "Put the backward's work into a custom op that has a fake kernel, and call that.",
     Reason.GLOBAL_STATE: "Move it out of the compiled function, since nothing can be fused across it.",
     Reason.ALIASING: "Write to a clone, or use the form of the op that returns a new tensor.",
     Reason.UNEXPECTED_INPUT: "Make the op's fake kernel return the real one's shape, strides and dtype.",

@@ -1,6 +1,8 @@
-"""Trains a small Qwen2 on several ranks, compiled and in eager, and checks that the two agree.
+"""Trains small models on several ranks, compiled and in eager, and checks that the two agree.
 
 torchrun --standalone --nproc-per-node 2 scripts/distributed.py
+
+With four ranks, "titan" shards its weights over two and its tensors over two.
 """
 
 import argparse
@@ -9,8 +11,10 @@ import os
 from typing import Any
 
 import demo
+import titan
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -35,7 +39,6 @@ def fully_sharded(model: Any, device: str, compiled: bool) -> Any:
 
 
 def tensor_parallel(model: Any, device: str, compiled: bool) -> Any:
-    """The ops on DTensors fall back, and the rest of each layer is compiled."""
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     for layer in model.model.layers:
         plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
@@ -45,10 +48,25 @@ def tensor_parallel(model: Any, device: str, compiled: bool) -> Any:
     return model
 
 
-STRATEGIES = {"ddp": data_parallel, "fsdp": fully_sharded, "tp": tensor_parallel}
+def two_dimensional(model: Any, device: str, compiled: bool) -> Any:
+    """Tensor and sequence parallelism, selective checkpoints and FSDP2, in torchtitan's order."""
+    width = 2 - dist.get_world_size() % 2
+    mesh = init_device_mesh(
+        device, (dist.get_world_size() // width, width), mesh_dim_names=("data", "tensor")
+    )
+    titan.parallelize(model, mesh["tensor"])
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = block = checkpoint_wrapper(block, context_fn=titan.keeping_matmuls)
+        if compiled:
+            block.compile(backend="fusionbackend", fullgraph=True)
+        fully_shard(block, mesh=mesh["data"])
+    return fully_shard(model, mesh=mesh["data"])
 
 
-def train(model: Any, batches: torch.Tensor) -> list[torch.Tensor]:
+STRATEGIES = {"ddp": data_parallel, "fsdp": fully_sharded, "tp": tensor_parallel, "titan": two_dimensional}
+
+
+def train(model: Any, batches: list[torch.Tensor]) -> list[torch.Tensor]:
     """The losses, and then the trained weights."""
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, foreach=False), []
     for ids in batches:
@@ -77,10 +95,13 @@ def main() -> None:
         torch.manual_seed(0)
         torch.compiler.reset()
         fusionbackend.clear_reports()
-        model: Any = demo.small_qwen2(device, hidden=192, layers=2)
+        model: Any = (
+            titan.Model().to(device) if name == "titan" else demo.small_qwen2(device, hidden=192, layers=2)
+        )
         # Ranks that share one model by its tensors must see the same batch.
-        torch.manual_seed(0 if name == "tp" else dist.get_rank())
-        batches = torch.randint(model.config.vocab_size, (8, 2, 16), device=device)
+        torch.manual_seed({"tp": 0, "titan": dist.get_rank() // 2}.get(name, dist.get_rank()))
+        lengths = [16, 16, 24, 12] if name == "titan" else [16] * 8
+        batches = [torch.randint(titan.VOCABULARY, (2, length), device=device) for length in lengths]
         ours, eager = (
             train(STRATEGIES[name](copy.deepcopy(model), device, flag), batches) for flag in (True, False)
         )

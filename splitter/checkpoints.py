@@ -1,55 +1,88 @@
-"""Activation checkpoints, which Dynamo hands over as calls of a nested graph."""
+"""Activation checkpoints, and which results the policy of a selective one keeps."""
 
-import operator
-from collections.abc import Collection
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 from torch.utils import checkpoint as torch_checkpoint
 
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.frontend.recording import Recorder
+from fusionbackend.lowering.frontend.records import AtenCall, Recording, Slot, TensorMeta
+from fusionbackend.lowering.ir import Recompute, Scope
+from fusionbackend.lowering.symbolic.sizes import Expr
+from fusionbackend.lowering.trees import map_leaves
 
 
-def with_checkpoints_opened(module: fx.GraphModule, keep_closed: Collection[int]) -> fx.Graph:
-    """A copy of the graph with each checkpoint's nodes in place of its call, numbered in `meta`.
+@dataclass(frozen=True)
+class Checkpoint:
+    """One call of `torch.utils.checkpoint`. The nodes inside have it in their `meta`."""
 
-    One that stays closed becomes a call of torch's own checkpoint, since Dynamo's form keeps
-    every activation when it is run eagerly.
-    """
-    graph = fx.Graph()
-    copies: dict[fx.Node, Any] = {}
-    count = 0
-    for node in module.graph.nodes:
-        if node.target is operator.getitem and isinstance(copies.get(node.args[0]), tuple | list):
-            copies[node] = copies[node.args[0]][node.args[1]]
-            continue
-        if not torch_internals.is_checkpoint(node.target):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            continue
-        count += 1
-        body = module.get_submodule(node.args[0].target)
-        assert isinstance(body, fx.GraphModule)
-        if count in keep_closed or not _can_open(node, body):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].target, copies[node].kwargs = checkpoint, {}
-            copies[node].meta["closed_checkpoint"] = count
-            continue
-        arguments = fx.node.map_arg(node.args[1:], copies.__getitem__)
-        inner: dict[fx.Node, Any] = dict(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        outer = set(inner)
-        copies[node] = graph.graph_copy(body.graph, inner)
-        for original, copy in inner.items():
-            if original not in outer:
-                copy.meta["checkpoint"] = count
-    return graph
+    number: int
+    # A selective one's `context_fn`.
+    context: Callable[[], Any] | None
+
+    @staticmethod
+    def of(body: fx.GraphModule, number: int) -> Checkpoint | None:
+        """None if its `context_fn` does something that only eager can."""
+        context = torch_internals.checkpoint_context(body)
+        if context in (None, torch_checkpoint.noop_context_fn):
+            return Checkpoint(number, None)
+        return Checkpoint(number, context) if torch_internals.selective_policy(context) else None
+
+    @property
+    def is_selective(self) -> bool:
+        return self.context is not None
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(f"checkpoint {self.number}", Recompute.ALL, spares_memory=True)
 
 
-def _can_open(call: fx.Node, body: fx.GraphModule) -> bool:
-    self_contained = not any(node.op in ("get_attr", "call_module") for node in body.graph.nodes)
-    unpacked = all(user.target is operator.getitem for user in call.users)
-    return self_contained and unpacked and torch_internals.checkpoint_context(body) is None
+def checkpoint(body: Callable[..., Any], *args: Any) -> Any:
+    context = isinstance(body, fx.GraphModule) and torch_internals.checkpoint_context(body)
+    return torch_checkpoint.checkpoint(
+        body, *args, use_reentrant=False, context_fn=context or torch_checkpoint.noop_context_fn
+    )
 
 
-def checkpoint(body: fx.GraphModule, *args: Any) -> Any:
-    context = torch_internals.checkpoint_context(body) or torch_checkpoint.noop_context_fn
-    return torch_checkpoint.checkpoint(body, *args, use_reentrant=False, context_fn=context)
+class Policies:
+    """A policy may count its calls, so it is asked about each in eager's order."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._running: dict[Checkpoint, Any] = {}
+
+    def kept(
+        self, inside: Checkpoint | None, recording: Recording, arguments: Sequence[TensorMeta]
+    ) -> frozenset[AtenCall]:
+        if inside is None or inside.context is None:
+            return frozenset()
+        if inside not in self._running:
+            self._running[inside] = torch_internals.selective_policy(inside.context)
+        kept = []
+        with torch_internals.tracing(self._recorder.fake_mode):
+            tensors = {Slot(i): self._recorder.materialise(meta) for i, meta in enumerate(arguments)}
+
+            def given(leaf: Any) -> Any:
+                return (
+                    tensors.get(leaf)
+                    if isinstance(leaf, Slot)
+                    else leaf.hint
+                    if isinstance(leaf, Expr)
+                    else leaf
+                )
+
+            for call in recording.calls:
+                args, kwargs = map_leaves((call.args, call.kwargs), given)
+                results = tuple(map(self._recorder.materialise, call.metas))
+                tensors.update((slot, result) for slot, result in zip(call.results, results) if slot)
+                is_op = isinstance(call.op, torch_internals.OpOverload)
+                if is_op and self._running[inside](
+                    call.op, args, kwargs, results[0] if len(results) == 1 else results
+                ):
+                    kept.append(call)
+        return frozenset(kept)

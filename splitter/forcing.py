@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.frontend.recording import Recording
+from fusionbackend.lowering.frontend.records import Recording
 from fusionbackend.splitter.origins import op_name
 
 
@@ -41,5 +41,9 @@ def is_forced_out(node: fx.Node, recording: Recording, names: Set[str]) -> bool:
     """By the name that the user's code calls, or by that of an ATen op behind it."""
     if not names:
         return False
-    candidates = [op_name(node).split(".")[0], *(call.op.overloadpacket.__name__ for call in recording.calls)]
+    ops = (
+        call.foreign.name.rpartition("::")[2] if call.foreign else call.op.__name__
+        for call in recording.calls
+    )
+    candidates = [name.split(".")[0] for name in (op_name(node), *ops)]
     return not names.isdisjoint(map(plain_op_name, candidates))

@@ -1,6 +1,7 @@
 """Finds the user's code behind a node of a Dynamo graph."""
 
 import functools
+import operator
 import os
 import re
 
@@ -17,6 +18,13 @@ _TRITON_LAUNCH = os.path.join("triton", "runtime", "jit.py")
 
 def op_name(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def is_in_place(node: fx.Node) -> bool:
+    name = op_name(node).split(".")[0]
+    by_name = name.endswith("_") and not name.endswith("__") and getattr(operator, name, None) is None
+    augmented = getattr(operator, name, None) is node.target and name.startswith("i") and name != "invert"
+    return by_name or augmented or name in ("setitem", "__setitem__") or "out" in node.kwargs
 
 
 @functools.lru_cache(maxsize=4096)

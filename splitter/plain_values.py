@@ -20,7 +20,7 @@ def is_query(node: fx.Node) -> bool:
     example = node.meta.get("example_value")
     if isinstance(example, list) or not all(isinstance(leaf, _DATA) for leaf in leaves(example, object)):
         return False
-    if node.op == "call_method":
+    if node.op == "call_method" or str(node.target).startswith("aten.sym_"):
         return True
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     return package in _TRUSTED_PACKAGES and not (

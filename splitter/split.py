@@ -1,9 +1,7 @@
-"""The subgraphs of a Dynamo graph, and the module that calls them in turn."""
+"""The subgraphs of a Dynamo graph."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,69 +9,85 @@ from torch import fx
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.frontend.eager_saving import EagerUse
-from fusionbackend.lowering.frontend.recording import TensorMeta
-from fusionbackend.lowering.frontend.subgraph import Lowered, NodesFailed, lower_subgraph
-from fusionbackend.lowering.modes import KernelSettings, Mode, mode_restored
+from fusionbackend.lowering.frontend.records import TensorMeta
+from fusionbackend.lowering.frontend.stepping import NodesFailed
+from fusionbackend.lowering.frontend.subgraph import lower_subgraph
+from fusionbackend.lowering.ir import Scope
+from fusionbackend.lowering.modes import KernelSettings, Mode
 from fusionbackend.lowering.unsupported import Reason, Unsupported
-from fusionbackend.splitter.analysis import Analysis, Fallback, Memory, example_of
-from fusionbackend.splitter.checkpoints import with_checkpoints_opened
-from fusionbackend.splitter.data_assignments import restore_assignments
+from fusionbackend.splitter import stitching
+from fusionbackend.splitter.analysis import Analysis, Shared
+from fusionbackend.splitter.checkpoints import Checkpoint
+from fusionbackend.splitter.facts import Fallback, Memory, example_of
 from fusionbackend.splitter.partition import partition
-from fusionbackend.splitter.regions import with_regions_inlined
-from fusionbackend.splitter.symbols import scalar_node, symbols_in
+from fusionbackend.splitter.preparing.data_assignments import restore_assignments
+from fusionbackend.splitter.preparing.numbers import carry_floats
+from fusionbackend.splitter.preparing.opening import opened
+from fusionbackend.splitter.preparing.subclasses import Unwrapped, has_wrappers, unwrapped
+from fusionbackend.splitter.stitching import Runner, Subgraph
+from fusionbackend.splitter.symbols import symbols_in
 from fusionbackend.splitter.weight import heaviest
-
-Runner = Callable[..., Sequence[Any]]
-
-
-@dataclass
-class Subgraph:
-    """It is called with its `inputs`, a 0-d tensor for each of its `floats`, and the graph's symbols."""
-
-    nodes: list[fx.Node]
-    inputs: list[fx.Node]
-    floats: list[str]
-    outputs: list[fx.Node]
-    fallbacks: list[Fallback]
-    settings: KernelSettings
-    # None for a fallback subgraph.
-    lowered: Lowered | None = None
-    # Positions of the inputs and outputs that a later subgraph, or the user, may overwrite before backward.
-    volatile_inputs: list[int] = field(default_factory=list)
-    volatile_outputs: list[int] = field(default_factory=list)
 
 
 class Split:
-    def __init__(self, module: fx.GraphModule, graph: fx.Graph, analysis: Analysis) -> None:
+    def __init__(
+        self, module: torch.nn.Module, graph: fx.Graph, analysis: Analysis, flat: Unwrapped | None
+    ) -> None:
+        self._flat = flat
         self._module = module
         self._graph = graph
         self._analysis = analysis
-        self.symbols = tuple(analysis.sources.integers)
         while True:
-            self.subgraphs = [self._bordered(nodes) for nodes in partition(analysis.facts)]
+            self._cut()
             failures = self._lower()
             if not failures:
                 break
             for node, cause in failures.items():
-                analysis.facts[node].fallback = Fallback.of(cause, analysis.facts[node].step.origin)
+                analysis.facts[node].fall_back(cause)
 
-    def _bordered(self, nodes: list[fx.Node]) -> Subgraph:
-        analysis, inside = self._analysis, set(nodes)
+    def _cut(self) -> None:
+        """Torch's own checkpoint runs the subgraphs of one that holds a fallback, and frees what they save.
+
+        It could not follow a selective policy through them. There each subgraph follows it by itself.
+        """
+        analysis = self._analysis
+        broken = {node.meta.get("checkpoint") for node, facts in analysis.facts.items() if facts.fallback}
+        apart = {
+            each for each in broken if each and not each.is_selective and analysis.entry_mode.grad_enabled
+        }
+        for node, facts in analysis.facts.items():
+            if node.meta.get("checkpoint") in apart:
+                facts.step.scope = Scope()
+        self.subgraphs: list[Subgraph] = []
+        symbols = tuple(analysis.sources.integers)
+        for nodes in partition(analysis.facts, apart):
+            inside = nodes[0].meta.get("checkpoint")
+            self.subgraphs.append(self._bordered(nodes, symbols, inside if inside in apart else None))
+            symbols += self.subgraphs[-1].found
+
+    def _bordered(
+        self, nodes: list[fx.Node], symbols: tuple[str, ...], rerun_by: Checkpoint | None
+    ) -> Subgraph:
+        analysis, sources, inside = self._analysis, self._analysis.sources, set(nodes)
         used = dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside)
         names = {name for node in used if node in analysis.scalars for name in symbols_in(example_of(node))}
 
         def is_needed_outside(node: fx.Node) -> bool:
-            return any(
-                user not in inside and (user in analysis.facts or user.op == "output") for user in node.users
+            users = (user for user in node.users if user not in inside and node not in analysis.scalars)
+            return "carries" in node.meta or any(
+                user in analysis.facts or user.op == "output" for user in users
             )
 
         return Subgraph(
             nodes,
             inputs=[node for node in used if node not in analysis.scalars],
-            floats=[name for name in analysis.sources.floats if name in names],
+            floats=[name for name, node in sources.floats.items() if name in names and node not in inside],
+            symbols=symbols,
             outputs=list(filter(is_needed_outside, nodes)),
+            found=tuple(name for node in nodes for name in sources.finders.get(node, ())),
             fallbacks=[fallback for node in nodes if (fallback := analysis.facts[node].fallback)],
             settings=KernelSettings.under(analysis.facts[node].mode for node in nodes),
+            rerun_by=rerun_by,
         )
 
     def _lower(self) -> dict[fx.Node, Unsupported]:
@@ -87,10 +101,14 @@ class Split:
                 first_seen: dict[fx.Node, TensorMeta] = {}
                 for fact in reversed(facts):
                     first_seen.update(fact.argument_metas)
+                # The others are the graphs of nested calls.
+                subgraph.inputs = [node for node in subgraph.inputs if node in first_seen]
                 inputs = {node: first_seen[node] for node in subgraph.inputs}
                 steps = [fact.step for fact in facts]
                 try:
-                    lowered = lower_subgraph(inputs, subgraph.floats, self.symbols, steps, subgraph.outputs)
+                    lowered = lower_subgraph(
+                        inputs, subgraph.floats, subgraph.symbols, steps, subgraph.outputs
+                    )
                 except NodesFailed as failed:
                     failures.update(failed.causes)
                     continue
@@ -121,16 +139,10 @@ class Split:
 
         return [position for position, node in enumerate(nodes) if is_volatile(position, node)]
 
-    def broken_checkpoints(self) -> dict[int, Fallback | None]:
-        """The opened checkpoints that do not lie in one supported subgraph, with a fallback from inside."""
-        homes: dict[int, Subgraph] = {}
-        broken: dict[int, Fallback | None] = {}
-        for subgraph in self.subgraphs:
-            for fact in map(self._analysis.facts.__getitem__, subgraph.nodes):
-                number = fact.step.checkpoint
-                if number and (subgraph.fallbacks or homes.setdefault(number, subgraph) is not subgraph):
-                    broken[number] = broken.get(number) or fact.fallback
-        return broken
+    def failed_regions(self) -> set[object]:
+        """The repeated regions that fall back, and whose ops would do better one by one."""
+        facts = self._analysis.facts
+        return {node.meta["region"] for node in facts if "region" in node.meta and facts[node].fallback}
 
     def heavy_fallback(self, among: Callable[[fx.Node], bool] = lambda _: True) -> Fallback | None:
         """The costliest fallback, if much of the graph's work falls back without the user having asked."""
@@ -147,94 +159,53 @@ class Split:
         return {node: self._analysis.facts[node].mode for node in subgraph.nodes}
 
     def eager_runner(self, subgraph: Subgraph) -> Runner:
-        """Runs a subgraph's own nodes, each in the grad mode and autocast state that it had."""
-        analysis = self._analysis
-        graph = fx.Graph()
-        copies: dict[fx.Node, Any] = {node: graph.placeholder(node.name) for node in subgraph.inputs}
-        carriers = {name: graph.placeholder(f"float_{name}") for name in subgraph.floats}
-        symbols = {name: graph.placeholder(f"symbol_{name}") for name in self.symbols}
-        symbols |= {name: graph.call_method("item", (carrier,)) for name, carrier in carriers.items()}
-        mode, switches = analysis.entry_mode, False
-        for node in subgraph.nodes:
-            if analysis.facts[node].mode != mode:
-                graph.call_function(_as_function(analysis.facts[node].mode.switch_from, mode))
-                mode, switches = analysis.facts[node].mode, True
-            for argument in node.all_input_nodes:
-                if argument not in copies:
-                    copies[argument] = scalar_node(graph, example_of(argument), symbols)
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output([copies[node] for node in subgraph.outputs])
-        run = fx.GraphModule(self._module, graph).forward
-
-        def run_and_restore(*args: Any) -> Sequence[Any]:
-            with mode_restored():
-                return run(*args)
-
-        return run_and_restore if switches else run
+        return stitching.eager_runner(self._module, self._analysis, subgraph)
 
     def stitch(self, runners: Sequence[Runner]) -> Callable[..., Any]:
         """The whole graph as one function, given a runner for each subgraph."""
-        analysis, sources = self._analysis, self._analysis.sources
-        graph = fx.Graph()
-        copies: dict[fx.Node, Any] = {}
-        for node in self._graph.nodes:
-            if node.op == "placeholder":
-                copies[node] = graph.placeholder(node.name)
-            elif node.op == "get_attr":
-                copies[node] = graph.get_attr(node.target)
-        symbols = {
-            name: graph.call_method(method, (copies[node], *args)) if method else copies[node]
-            for name, (node, method, args) in sources.integers.items()
-        }
-        for subgraph, runner in zip(self.subgraphs, runners, strict=True):
-            inputs = [*subgraph.inputs, *(sources.floats[name] for name in subgraph.floats)]
-            call = graph.call_function(
-                _as_function(runner), (*(copies[n] for n in inputs), *symbols.values())
-            )
-            for position, node in enumerate(subgraph.outputs):
-                copies[node] = graph.call_function(operator.getitem, (call, position))
-        if analysis.exit_mode != analysis.entry_mode:
-            graph.call_function(_as_function(analysis.exit_mode.switch_from, analysis.entry_mode))
-        (output,) = self._graph.find_nodes(op="output")
-        for node in output.all_input_nodes:
-            if node not in copies:
-                for name in symbols_in(example_of(node)) - set(symbols):
-                    symbols[name] = graph.call_method("item", (copies[sources.floats[name]],))
-                copies[node] = scalar_node(graph, example_of(node), symbols)
-        graph.output(fx.node.map_arg(output.args[0], copies.__getitem__))
-        return fx.GraphModule(self._module, graph).forward
-
-
-def _as_function(target: Callable[..., Any], *bound: Any) -> Callable[..., Any]:
-    """FX can only call plain functions."""
-
-    def run(*args: Any) -> Any:
-        return target(*bound, *args)
-
-    return run
+        run = stitching.stitch(
+            self._module, self._graph, self._analysis, list(zip(self.subgraphs, runners, strict=True))
+        )
+        return self._flat.around(run) if self._flat else run
 
 
 def split_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str] = frozenset()
 ) -> Split:
     """`forced_out` names ops that are to fall back even if they lower."""
-    module = with_regions_inlined(module)
     fake_mode = torch_internals.fake_mode_of([example_of(node) for node in module.graph.nodes])
-    closed: dict[int, Fallback | None] = {}
+    is_wrapped = any(
+        has_wrappers(each.graph) for each in module.modules() if isinstance(each, fx.GraphModule)
+    )
+    unshared: set[object] = set()
     while True:
-        graph = with_checkpoints_opened(module, closed)
-        restore_assignments(graph)
-        _attach_examples(graph, example_inputs)
-        analysis = Analysis(module, graph, fake_mode, forced_out)
-        for node, fact in analysis.facts.items():
-            if inner := closed.get(node.meta.get("closed_checkpoint", 0)):
-                detail = f"{inner.detail}, so the activation checkpoint around it runs in eager"
-                fact.fallback = dataclasses.replace(inner, detail=detail)
-        split = Split(module, graph, analysis)
-        broken = split.broken_checkpoints()
-        if not broken:
+        root, graph = _prepared(module, example_inputs, None if is_wrapped else unshared)
+        flat, refusal = None, None
+        if is_wrapped:
+            try:
+                flat = unwrapped(graph, example_inputs, fake_mode)
+                graph = flat.graph
+            except Unsupported as cause:
+                refusal = cause.detail
+        analysis = Analysis(root, graph, Shared(graph, fake_mode, forced_out))
+        for facts in analysis.facts.values():
+            if refusal and facts.fallback and facts.fallback.reason is Reason.UNSUPPORTED_TENSOR:
+                detail = f"{facts.fallback.detail}, and cannot be taken apart, because {refusal}"
+                facts.fallback = dataclasses.replace(facts.fallback, detail=detail)
+        split = Split(root, graph, analysis, flat)
+        if not (failed := split.failed_regions()):
             return split
-        closed |= broken
+        unshared |= failed
+
+
+def _prepared(
+    module: fx.GraphModule, example_inputs: Sequence[Any], unshared: Set[object] | None
+) -> tuple[torch.nn.Module, fx.Graph]:
+    root, graph = opened(module, unshared)
+    restore_assignments(graph)
+    _attach_examples(graph, example_inputs)
+    carry_floats(graph)
+    return root, graph
 
 
 def _attach_examples(graph: fx.Graph, example_inputs: Sequence[Any]) -> None:

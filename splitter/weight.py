@@ -17,7 +17,9 @@ _LEAST_HEAVY_BYTES = 4 << 20
 _HEAVY_SHARE = 1 / 3
 
 
-def heaviest(module: fx.GraphModule, nodes: Iterable[fx.Node], in_eager: Iterable[fx.Node]) -> fx.Node | None:
+def heaviest(
+    module: torch.nn.Module, nodes: Iterable[fx.Node], in_eager: Iterable[fx.Node]
+) -> fx.Node | None:
     """The costliest of the nodes that run `in_eager`, if together those are a heavy part of all `nodes`."""
     costs = {node: _cost(module, node) for node in in_eager}
     if not costs:
@@ -29,7 +31,7 @@ def heaviest(module: fx.GraphModule, nodes: Iterable[fx.Node], in_eager: Iterabl
     )
 
 
-def _cost(module: fx.GraphModule, node: fx.Node) -> float:
+def _cost(module: torch.nn.Module, node: fx.Node) -> float:
     if torch_internals.is_flex_attention(node.target):  # In eager it stores every score.
         return float("inf")
     if node.op not in ("call_function", "call_method"):

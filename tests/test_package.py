@@ -105,7 +105,9 @@ def test_private_torch_api_stays_in_one_file():
     for path in SOURCES.values():
         attributes = (ast.unparse(x) for x in ast.walk(tree_of(path)) if isinstance(x, ast.Attribute))
         for name in (*imports_in(tree_of(path)), *attributes):
-            assert not re.match(r"torch\._(inductor|functorch)", name), f"{path} uses {name}"
+            # Users set the memory budget in functorch's settings.
+            is_setting = "torch._functorch.config.activation_memory_budget".startswith(name)
+            assert is_setting or not re.match(r"torch\._(inductor|functorch)", name), f"{path} uses {name}"
             if re.match(r"torch(\.\w+)*\._[a-zA-Z]", name) and not name.startswith("torch.ops."):
                 assert path.name == "torch_internals.py", f"{path} uses {name}"
 

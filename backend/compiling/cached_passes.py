@@ -12,7 +12,7 @@ from fusionbackend import extend
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.cudagraphs import Replayer
 from fusionbackend.debugging.observers import Watched
-from fusionbackend.executors import CompiledPass, compile_pass
+from fusionbackend.executors import CompiledPass, Region, compile_pass
 from fusionbackend.executors.planning.rescue import raise_unless_executors_fault
 from fusionbackend.executors.runtime.plan import PassFunction, Plan, RescueFunction
 from fusionbackend.lowering.ir import Kind, Program
@@ -53,7 +53,9 @@ class CachedPass:
     ) -> tuple[PassFunction, Replayer | None]:
         """The function, and what replays its CUDA graphs if it may have any."""
         cudagraphs = self.compilation.options.cudagraphs
-        if cudagraphs == "off" or self.plan.gpu is None:
+        if cudagraphs != "off" and self.plan.gpu and self.plan.found:
+            self._note("some of its sizes depend on data")
+        if cudagraphs == "off" or self.plan.gpu is None or self.plan.found:
             return self.load_plainly(), None
         settings = (cudagraphs == "on", self.report, self._note, leader, foreign_inputs, result_count)
         replayer = Replayer(self.plan, self.rescue, *settings)
@@ -137,12 +139,19 @@ def cached_pass(
 def _describe(compiled: CompiledPass, report: PassReport, compilation: Compilation) -> list[RegionReport]:
     """Fill in the report, and return the row of each region."""
     kinds: dict[object, RegionReport] = {}
-    rows = []
-    for region in compiled.regions:
+
+    def row_of(region: Region) -> RegionReport:
         prims = sorted({node.prim.name for node in region.nodes if node.prim.kind is not Kind.VIEW})
         new = RegionReport(region.executor.name, region.name, prims, count=0)
-        rows.append(kinds.setdefault((new.executor, new.name, *prims), new))
-        rows[-1].count += 1
+        row = kinds.setdefault((new.executor, new.name, *prims), new)
+        row.count += 1
+        return row
+
+    rows = list(map(row_of, compiled.regions))
+    for region in compiled.regions:
+        for part in region.parts:
+            if part is not region:
+                row_of(part)
     report.regions = list(kinds.values())
     for executor in compilation.executors:
         report.declined += [f"{executor.name} declined {why}" for why in executor.declined]
@@ -155,7 +164,7 @@ def _dump(compiled: CompiledPass, stem: str, compilation: Compilation) -> None:
     compilation.dump(f"{stem}_run.py", compiled.plan.source)
     compilation.dump(
         f"{stem}_kernels.py",
-        lambda: "\n\n".join(dict.fromkeys(r.source for r in compiled.regions if r.source)),
+        lambda: "\n\n".join(dict.fromkeys(x.source for r in compiled.regions for x in r.parts if x.source)),
     )
     compilation.dump(f"{stem}_unfused.txt", lambda: "\n".join(dict.fromkeys(compiled.fusion_refusals)))
 

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusionbackend.executors import Executor, stored_values
+from fusionbackend.executors import Executor, likely_picoseconds, stored_values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import transforms
+from fusionbackend.lowering.autodiff.nested import BodyPasses, differentiate_bodies
 from fusionbackend.lowering.autodiff.passes import Border, Passes
 from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
 from fusionbackend.lowering.autodiff.vjp import active_values, reaching
+from fusionbackend.lowering.frontend.records import TensorMeta
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.ir import Program
-from fusionbackend.lowering.ir.stages import Context, Watcher, run_stages
+from fusionbackend.lowering.ir.stages import Context, Stage, Watcher, run_stages
+from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.transforms.assumptions import Check, split_off_check
 from fusionbackend.lowering.unsupported import Unsupported
 
@@ -69,20 +72,46 @@ def derive(
 
     opened = program = run_stages(transforms.OPENING, lowered.program, context, watch)
     if not lowered.is_backward:
-        program = run_stages(transforms.BEFORE_DIFFERENTIATION, opened, context, watch)
+        bodies = Stage("differentiate_bodies", functools.partial(_differentiate_bodies, border, executors))
+        program = run_stages([*transforms.BEFORE_DIFFERENTIATION, bodies], opened, context, watch)
 
     passes, differentiable = Passes(program, border), _differentiable(opened, lowered)
     if saved_numbers is not None:
         passes.save_numbered(saved_numbers)
     elif differentiable:
         stored_by = functools.partial(stored_values, input_strides=border.input_strides, executors=executors)
-        passes.save_cheapest(differentiable, stored_by)
+        passes.save_cheapest(differentiable, stored_by, likely_picoseconds)
 
     context = dataclasses.replace(context, needs_gradient=())
     forward = run_stages(transforms.ON_FORWARD, passes.forward(), context, watch)
     if lowered.is_backward and any(node.prim is P.uninitialised for node in forward.nodes):
         raise Unsupported("a second derivative needs a value that forward does not save")
     return Derivation(context, opened, passes, differentiable, *split_off_check(forward))
+
+
+def _differentiate_bodies(
+    border: Border, executors: Sequence[Executor], program: Program, _: Context
+) -> Program:
+    """The program that a call or a branch holds goes through all these steps by itself."""
+
+    def derive_body(body: Program, needs: tuple[bool, ...]) -> BodyPasses:
+        inputs = [
+            TensorMeta(x.type, row_major_strides(x.shape), needed) for x, needed in zip(body.inputs, needs)
+        ]
+        results = [row_major_strides(value.shape) for value in body.outputs]
+        # A saved result gets a buffer of its own, since the caller does not know that the two are one.
+        inner = Border(
+            [x.strides for x in inputs], needs, results, (), range(len(results)), border.memory_budget
+        )
+        found = derive(Lowered(body, inputs, results, [], []), inner, executors, False, None)
+        backward, _, receivers = (
+            found.backward(found.differentiable, False, None) if found.differentiable else (None, None, [])
+        )
+        return BodyPasses(
+            found.passes, found.forward, backward if receivers else None, found.differentiable, receivers
+        )
+
+    return differentiate_bodies(program, border.needs_gradient, derive_body)
 
 
 def _differentiable(program: Program, lowered: Lowered) -> list[int]:

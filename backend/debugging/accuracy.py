@@ -111,7 +111,7 @@ def results_of(function: Function, inputs: Sequence[Any], cotangents: Cotangents
         i: x.detach().requires_grad_() for i, x in enumerate(inputs) if getattr(x, "requires_grad", False)
     }
     arguments = writable_copies([roots.get(i, x) for i, x in enumerate(inputs)])
-    outputs = list(function(*arguments))
+    outputs = [torch.as_tensor(x) for x in function(*arguments)]
     if cotangents is None:
         written = {f"input {i} after the call": x for i, x in enumerate(arguments) if isinstance(x, Tensor)}
         return {f"output {i}": x for i, x in enumerate(outputs)} | written

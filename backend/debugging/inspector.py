@@ -17,7 +17,7 @@ from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.options import Options
 from fusionbackend.splitter import Split, Subgraph, origin_of
-from fusionbackend.splitter.analysis import example_of
+from fusionbackend.splitter.facts import example_of
 from fusionbackend.splitter.symbols import scalar_value
 
 Values = dict[fx.Node, Any]
@@ -27,7 +27,7 @@ class Inspector:
     def __init__(self, split: Split, subgraph: Subgraph, name: str, options: Options) -> None:
         self.nodes = subgraph.nodes
         self._subgraph = subgraph
-        self._symbols = split.symbols
+        self._symbols = subgraph.symbols
         self._modes = split.modes_of(subgraph)
         self._name = name
         self._options = options

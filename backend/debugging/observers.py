@@ -12,6 +12,8 @@ import torch
 
 from fusionbackend.debugging.accuracy import copy_of, random_state_kept
 from fusionbackend.executors import CompiledPass, Region, compile_pass
+from fusionbackend.executors.planning.foreign import ForeignExecutor
+from fusionbackend.executors.planning.nested import NestedExecutor
 from fusionbackend.executors.planning.rescue import as_program
 from fusionbackend.executors.planning.writer import Attempt
 from fusionbackend.executors.runtime.plan import PassFunction
@@ -46,7 +48,7 @@ class Timer(Observer):
 
     def run(self, watched: Watched, plain: PassFunction, arguments: list[Any]) -> list[Any]:
         plan = watched.compiled.plan
-        sizes = dict(zip(plan.symbols, arguments[len(plan.inputs) :]))
+        given = arguments[len(plan.inputs) :]
         with random_state_kept(arguments):  # Libraries set themselves up in the first run.
             plain(list(map(copy_of, arguments)))
         marks: list[Any] = []
@@ -64,6 +66,7 @@ class Timer(Observer):
             mark()
 
         outputs = plan.load_watched(watched.compiled.rescue, start, mark)(arguments)
+        sizes = dict(zip(plan.symbols + plan.found, given + outputs[len(plan.outputs) :]))
         if plan.gpu:
             torch.cuda.synchronize(plan.gpu)
         for row, step, begin, end in zip(watched.rows, plan.steps, marks[::2], marks[1::2]):
@@ -114,7 +117,7 @@ def _is_comparable(region: Region) -> bool:
     """Attention leaves padded rows unspecified, and each kernel has a dropout of its own."""
     params = region.roots[0].params
     is_open = params.get("dropout") or "query_lengths" in params.get("extras", ())
-    return not isinstance(region.executor, TorchExecutor) and not is_open
+    return not isinstance(region.executor, TorchExecutor | ForeignExecutor | NestedExecutor) and not is_open
 
 
 def _is_close(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:

@@ -103,7 +103,10 @@ class Differentiable:
         arguments += ctx.sizes
         if torch.is_grad_enabled():
             return self._backward_with_history(key, ctx.sources, arguments, saved_count)
-        return (self._backwards.get(key) or self._compile(key))(arguments)
+        try:
+            return (self._backwards.get(key) or self._compile(key))(arguments)
+        except Unsupported as cause:
+            raise FusionBackendError(cause.detail) from None
 
     def _backward_with_history(
         self, key: _Key, sources: Sequence[torch.Tensor], arguments: list[Any], saved_count: int

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from fusionbackend.compiling.compilation import Compilation
-from fusionbackend.lowering.frontend.recording import AtenCall
+from fusionbackend.errors import FusionBackendError
+from fusionbackend.lowering.frontend.records import AtenCall
 from fusionbackend.lowering.frontend.subgraph import Output, WriteBack
 from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.symbolic.sizes import Expr, evaluate
 from fusionbackend.lowering.trees import map_leaves
-from fusionbackend.lowering.unsupported import Unsupported
+from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.compiled_program import Source
 from fusionbackend.runtime.expectations import InputCheck
 from fusionbackend.runtime.speculation import Speculation
+from fusionbackend.runtime.stand_ins import with_history_of
 from fusionbackend.splitter import Fallback, Subgraph
 
 
@@ -35,6 +37,9 @@ class CompiledSubgraph:
         self._compilation = compilation
         self._report = report
         self._inputs = InputCheck(lowered)
+        self._found, self._found_order = subgraph.found, lowered.program.found_symbols
+        # Set once foreign code has returned what its fake kernel does not.
+        self._is_misled = False
         volatile = (lowered.outputs[position] for position in subgraph.volatile_outputs)
         results = [output.position for output in volatile if not output.is_input]
         self._run = Speculation(
@@ -45,20 +50,40 @@ class CompiledSubgraph:
         lowered = self._lowered
         arguments = list(args)
         sizes = dict(zip(lowered.program.symbols, args[len(lowered.inputs) :]))
+        if self._is_misled:
+            return self._eager()(*args)
         try:
             self._inputs.fit(arguments, sizes)
         except Unsupported as cause:
-            self._compilation.note_fallback(self._report, Fallback.of(cause, self._start))
-            return self._eager()(*args)
-        with torch.no_grad():
-            results = self._run(arguments)
+            return self._fall_back(cause, args)
+        try:
+            with torch.no_grad():
+                results = self._run(arguments)
+        except Unsupported as cause:
+            if (
+                cause.reason is not Reason.UNEXPECTED_INPUT
+                or lowered.write_backs
+                or lowered.program.has_effect
+            ):
+                raise FusionBackendError(cause.detail) from None
+            outputs, self._is_misled = self._fall_back(cause, args), True
+            return outputs
         for write in lowered.write_backs:
             _write_back(write, args[write.input], results[write.result])
+        sizes.update(zip(self._found_order, results[len(lowered.result_strides) :]))
         views: dict[tuple[int, AtenCall], Any] = {}
-        return [
+        outputs = [
             _with_views(output, (args if output.is_input else results)[output.position], sizes, views)
             for output in lowered.outputs
         ]
+        for position, output in enumerate(lowered.outputs):
+            if output.history is not None:
+                outputs[position] = with_history_of(results[output.history], outputs[position])
+        return [*outputs, *map(sizes.__getitem__, self._found)]
+
+    def _fall_back(self, cause: Unsupported, args: Sequence[Any]) -> Any:
+        self._compilation.note_fallback(self._report, Fallback.of(cause, self._start))
+        return self._eager()(*args)
 
 
 def _write_back(write: WriteBack, target: torch.Tensor, new: torch.Tensor) -> None:

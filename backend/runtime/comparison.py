@@ -62,7 +62,7 @@ class Checked:
                 cotangents.clear()
 
         for position, output in enumerate(outputs):
-            if output.grad_fn and not any(output is given for given in arguments):
+            if getattr(output, "grad_fn", None) and not any(output is given for given in arguments):
                 output.register_hook(functools.partial(collect, position))
         return outputs
 

@@ -13,11 +13,12 @@ from fusionbackend.compiling.cached_passes import CachedPass, Derived, cached_pa
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.derivation import Derivation, derive
 from fusionbackend.errors import FusionBackendError
+from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.passes import Border
 from fusionbackend.lowering.autodiff.saving import draws
-from fusionbackend.lowering.frontend.recording import TensorMeta
+from fusionbackend.lowering.frontend.records import TensorMeta
 from fusionbackend.lowering.frontend.subgraph import Lowered
-from fusionbackend.lowering.ir import TensorType
+from fusionbackend.lowering.ir import Program, TensorType
 from fusionbackend.lowering.ir.fingerprint import fingerprint
 from fusionbackend.lowering.ir.stages import Watcher
 from fusionbackend.lowering.modes import KernelSettings
@@ -47,7 +48,14 @@ class Source:
         lowered, metas = self.lowered, self.lowered.inputs
         volatile = [*self.volatile_inputs, *(write.input for write in lowered.write_backs)]
         strides, needs = [x.strides for x in metas], [x.requires_grad for x in metas]
-        return Border(strides, needs, lowered.result_strides, volatile, self.volatile_results)
+        return Border(
+            strides,
+            needs,
+            lowered.result_strides,
+            volatile,
+            self.volatile_results,
+            self.compilation.options.memory_budget,
+        )
 
     @functools.cached_property
     def key(self) -> str:
@@ -69,6 +77,7 @@ class ForwardSummary:
     saved_bytes: int
     # The devices whose generators forward draws from.
     random_devices: list[torch.device]
+    # Whether running it twice could be noticed.
     has_effect: bool
     check: CheckSummary | None
 
@@ -84,9 +93,19 @@ class ForwardSummary:
             [value.type for value in saved],
             sum(value.likely_bytes for value in saved if value.node),
             list({node.output.device: None for node in forward.nodes if draws(node)}),
-            forward.has_effect,
+            _can_be_noticed(forward),
             CheckSummary.of(derivation.check),
         )
+
+
+def _can_be_noticed(program: Program) -> bool:
+    """The generators can be put back, but nobody knows what foreign code does."""
+    return any(
+        node.has_effect
+        or node.prim is P.foreign
+        or any(_can_be_noticed(x) or any(map(draws, x.nodes)) for x in node.programs)
+        for node in program.nodes
+    )
 
 
 class CompiledProgram:
@@ -99,6 +118,8 @@ class CompiledProgram:
         compiled = self._compile(f"{prefix}forward", "", self._derive_forward)
         self.summary: ForwardSummary = compiled.summary
         summary, self._saved_numbers = self.summary, self.summary.saved_numbers
+        # The sizes that forward finds in the data.
+        self.found = compiled.plan.found
         self._saved_strides = compiled.plan.output_strides[result_count:]
         written = {write.input for write in lowered.write_backs}
         read_only = [position for position in range(len(lowered.inputs)) if position not in written]
@@ -109,7 +130,10 @@ class CompiledProgram:
         self._differentiable = None
         if summary.differentiable:
             saved = SavedCheck(
-                summary.saved_types, self._saved_strides, summary.saved_inputs, lowered.program.symbols
+                summary.saved_types,
+                self._saved_strides,
+                summary.saved_inputs,
+                lowered.program.symbols + self.found,
             )
             self._differentiable = Differentiable(
                 lowered,
@@ -120,9 +144,15 @@ class CompiledProgram:
             )
 
     def __call__(self, arguments: list[Any], outputs: list[Any] | None = None) -> Sequence[torch.Tensor]:
-        """`outputs` are those of an earlier `run_forward`."""
+        """The results and then the found sizes. `outputs` are those of an earlier `run_forward`."""
         outputs = self.run_forward(arguments) if outputs is None else outputs
-        return self._differentiable.attach(arguments, outputs) if self._differentiable else outputs
+        if self._differentiable is None:
+            return outputs
+        if not self.found:
+            return self._differentiable.attach(arguments, outputs)
+        found = outputs[-len(self.found) :]
+        del outputs[-len(self.found) :]
+        return [*self._differentiable.attach(arguments + found, outputs), *found]
 
     def run_forward(self, arguments: list[Any]) -> list[Any]:
         """Unknown to autograd."""

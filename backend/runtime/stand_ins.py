@@ -1,4 +1,4 @@
-"""Small autograd nodes that second derivatives need."""
+"""Small autograd nodes that give a tensor a history other than its own."""
 
 from __future__ import annotations
 
@@ -29,6 +29,23 @@ def stand_ins(tensors: list[Tensor]) -> list[Tensor]:
         for position, stand_in in zip(inner, _StandIns.apply(*(tensors[position] for position in inner))):
             tensors[position] = stand_in
     return tensors
+
+
+class _WithHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, history: Tensor, memory: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return memory[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, None]:
+        return cotangent, None
+
+
+def with_history_of(history: Tensor, tensor: Tensor) -> Tensor:
+    """An alias of `tensor` whose gradient goes to `history`."""
+    with torch.enable_grad():
+        return _WithHistory.apply(history, [tensor])
 
 
 class _NoDerivative(torch.autograd.Function):

@@ -25,7 +25,18 @@ def fuse(regions: Iterable[Region]) -> tuple[list[Region], list[str]]:
         position: int | None = len(steps) - 1
         while position is not None:
             position = _merge_best(steps, position, refusals)
-    return steps, refusals
+    return _with_late_ones_delayed(steps), refusals
+
+
+def _with_late_ones_delayed(steps: list[Region]) -> list[Region]:
+    waiting: list[Region] = []
+    ordered: list[Region] = []
+    for step in steps:
+        if due := [late for late in waiting if any(value in step.reads for value in late.writes)]:
+            ordered += due
+            waiting = [late for late in waiting if late not in due]
+        (waiting if step.runs_late else ordered).append(step)
+    return ordered + waiting
 
 
 class _Neighbour(NamedTuple):
@@ -39,18 +50,20 @@ class _Neighbour(NamedTuple):
 
 def _neighbours(steps: list[Region], position: int) -> Iterator[_Neighbour]:
     """The steps within the window before `position`, nearest first."""
-    reads, follows_effects = set(steps[position].reads), steps[position].has_effect
+    reads, follows_effects = set(steps[position].reads), steps[position].is_ordered
     read_by_ancestors: set[Value] = set()
     for index in reversed(range(max(position - _WINDOW, 0), position)):
         earlier, writes = steps[index], steps[index].writes
-        is_ordered = follows_effects and earlier.has_effect
+        if earlier.is_barrier:
+            return
+        is_ordered = follows_effects and earlier.is_ordered
         neighbour = _Neighbour(
             index, not reads.isdisjoint(writes), is_ordered or not read_by_ancestors.isdisjoint(writes)
         )
         yield neighbour
         if neighbour.feeds or neighbour.feeds_indirectly:
             read_by_ancestors.update(earlier.reads)
-            follows_effects |= earlier.has_effect
+            follows_effects |= earlier.is_ordered
 
 
 def _merged(earlier: Region, later: Region, is_delayed: bool) -> tuple[Region, int] | str:

@@ -143,8 +143,9 @@ class Placement:
                 self._place_operand(model, lambda _: True)
             if not operand.type.opaque:
                 suits = functools.partial(library.suits, node, position)
-                self._place_operand(operand, suits, self.strides_of(model) if model else None)
-        predicted = library.forecast(node, [self.strides_of(operand) for operand in node.inputs])
+                preferred = self.strides_of(model) if model else library.preferred(node, position)
+                self._place_operand(operand, suits, preferred)
+        predicted = library.results(node, [self.strides_of(operand) for operand in node.inputs])
         for position, value in enumerate(node.outputs):
             strides = predicted[position] if predicted else self.natural[value]
             if value in self._wanted and library.can_write(node, Strided(value.shape, self._wanted[value])):

@@ -6,15 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.planning.foreign import ForeignExecutor
 from fusionbackend.executors.planning.fusion import fuse
+from fusionbackend.executors.planning.nested import NestedExecutor
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.rescue import Replacement, Rescue, as_program
 from fusionbackend.executors.planning.writer import Attempt, FunctionWriter
-from fusionbackend.executors.runtime.plan import PassFunction, Plan, RescueFunction
+from fusionbackend.executors.runtime.plan import LaunchFailed, PassFunction, Plan, RescueFunction
+from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.ir.stages import Context, Stage, Watcher, run_stages
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.unsupported import Unsupported
+
+_BUILT_IN = (P.foreign, P.wait, P.routine, P.branch)
 
 
 @dataclass
@@ -70,6 +75,13 @@ def compile_pass(
     `updates` maps outputs to the inputs that they replace, and whose memory they may therefore take.
     """
 
+    def compile_body(body: Program, strides: Sequence[Shape | None]) -> CompiledPass:
+        return compile_pass("body", body, strides, chosen, on_failure, tuner)
+
+    chosen, cache = executors, executors[0].cache
+    if any(node.prim in _BUILT_IN for node in program.nodes):
+        executors = [ForeignExecutor(cache), NestedExecutor(cache, compile_body), *chosen]
+
     def prepare(executor: Executor, program: Program, _: Context) -> Program:
         owned = {node for node in program.nodes if _owner(node, executors) is executor}
         return executor.prepare(program, input_strides, owned) if owned else program
@@ -87,10 +99,9 @@ def compile_pass(
     def by_later_executors(
         region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]
     ) -> CompiledPass:
-        on_failure(ExecutorFailure(region, error))
-        later = (
-            executors[executors.index(region.executor) + 1 :] if region.executor in executors else executors
-        )
+        if not isinstance(error, LaunchFailed):  # The body's new plan will meet and report that one itself.
+            on_failure(ExecutorFailure(region, error))
+        later = chosen[chosen.index(region.executor) + 1 :] if region.executor in chosen else chosen
         return compile_pass("rescued", part, strides, later, on_failure)
 
     def inherited(region: Region, error: Exception) -> Region:

@@ -55,7 +55,7 @@ class Replacement(Region):
         return self._original.nodes
 
     def arguments(self, writer: FunctionWriter) -> str:
-        return ", ".join([*map(writer.operand, self.reads), *writer.placement.program.symbols])
+        return ", ".join([*map(writer.operand, self.reads), *writer.symbols])
 
     def emit(self, writer: FunctionWriter) -> None:
         call = f"{writer.bind(self.function, self.name)}([{self.arguments(writer)}])"
@@ -83,4 +83,4 @@ def as_program(attempt: Attempt, placement: Placement) -> Program:
         copier.add(node)
     results = [(values[value], placement.buffers[value]) for value in attempt.results]
     outputs = [value if strides is None else P.copy(value, strides=strides) for value, strides in results]
-    return builder.finish(outputs, placement.program.symbols)
+    return builder.finish(outputs, placement.program.symbols + placement.program.found_symbols)

@@ -10,10 +10,10 @@ import torch
 from fusionbackend.executors.interface import Region
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.runtime.plan import RUNTIME_NAMES, Buffer, Plan, Step
-from fusionbackend.lowering.ir import Kind, Value
+from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.symbolic.sizes import Atom, Expr, Shape, render
+from fusionbackend.lowering.symbolic.sizes import Atom, Expr, Shape, Size, as_atom, render
 from fusionbackend.lowering.symbolic.strides import is_dense, same_layout
 
 
@@ -34,6 +34,11 @@ class FunctionWriter:
         program = placement.program
         self._last_reader = {buffer: index for index, region in enumerate(regions) for buffer in region.reads}
         self._returned = {placement.buffer_of(value) for value in program.outputs}
+        self.symbols = program.symbols + program.found_symbols
+        self._unfound = set(program.found_symbols)
+        # Once a step has found a size, what is worked out from sizes follows that step.
+        self._finder: Step | None = None
+        self._late: dict[str, str] = {}
         self._steps: list[Step] = []
         self._preamble: dict[str, str] = {}
         self._names = {value: f"a{index}" for index, value in enumerate(program.inputs)}
@@ -55,8 +60,29 @@ class FunctionWriter:
         self._steps[-1].lines.append(text)
 
     def once(self, source: str, stem: str) -> str:
-        """The name of a value that is worked out once, at the start of each call."""
-        return self._preamble.setdefault(source, f"{stem}_{len(self._preamble)}")
+        """The name of a value that is worked out once in each call, as early as it can be."""
+        if self._finder is None or source in self._preamble:
+            return self._preamble.setdefault(source, f"{stem}_{len(self._preamble)}")
+        if source not in self._late:
+            self._late[source] = f"late_{stem}_{len(self._late)}"
+            self._finder.lines.append(f"{self._late[source]} = {source}")
+        return self._late[source]
+
+    def find(self, size: Size, source: str) -> None:
+        """Give a new symbol the value of `source`, or else check that the size has it."""
+        atom, self._finder = as_atom(size), self._steps[-1]
+        if atom and atom.text in self._unfound:
+            self._unfound.remove(atom.text)
+            self.line(f"{atom.text} = {source}")
+            fault = None if atom.low is None else f"{atom.text} < {self.literal(atom.low)}"
+            message = f"Runtime assertion failed for expression {atom.text} >= {atom.low}"
+        else:
+            fault, message = (
+                f"{source} != {self.literal(size)}",
+                f"Runtime assertion failed: a size is not {size}",
+            )
+        if fault:
+            self.line(f"if {fault}: raise RuntimeError({message!r})")
 
     def bind(self, target: Any, stem: str) -> str:
         """The name under which the function sees an object, which must be one that pickle can store."""
@@ -77,7 +103,7 @@ class FunctionWriter:
             return self.once(f"torch.device({str(value)!r})", value.type)
         if isinstance(value, float):
             return repr(value) if value - value == 0 else f"float('{value}')"
-        if value is None or isinstance(value, int | str | torch.dtype):
+        if value is None or isinstance(value, int | str | torch.dtype | torch.layout | torch.memory_format):
             return repr(value)
         return self.bind(value, "data")
 
@@ -142,6 +168,15 @@ class FunctionWriter:
         self._names[result] = name
         return True
 
+    def protect(self, buffer: Value) -> None:
+        """Let no other value take its memory over."""
+        self._taken.add(buffer)
+
+    def is_alone(self, operand: Value, node: Node) -> bool:
+        """Whether no other operand of the node lies in the same buffer."""
+        buffer_of = self.placement.buffer_of
+        return list(map(buffer_of, node.inputs)).count(buffer_of(operand)) == 1
+
     def continue_in(self, result: Value, base: Value) -> bool:
         """Take over the memory of `base`, if it then holds the same elements in the same places."""
         placement = self.placement
@@ -174,6 +209,7 @@ class FunctionWriter:
         arguments: str,
         results: Sequence[Value],
         returned: bool = False,
+        catching: type[Exception] = Exception,
     ) -> None:
         """Call `function`, which fills `results` or returns them. If it fails, `rescue` computes them."""
         name = self.bind(function, stem)
@@ -184,9 +220,10 @@ class FunctionWriter:
             self.line(f"    with torch.cuda.device({device.index}): {statement}")
         else:
             self.line(f"try: {statement}")
-        inputs = ", ".join([*map(self.operand, region.reads), *self.placement.program.symbols])
+        inputs = ", ".join([*map(self.operand, region.reads), *self.symbols])
         call = f"rescue({len(self.attempts)}, {name!r}, error, [{inputs}])"
-        self.line(f"except Exception as error: [{', '.join(map(self.name, results))}] = {call}")
+        kind = "Exception" if catching is Exception else self.bind(catching, catching.__name__)
+        self.line(f"except {kind} as error: [{', '.join(map(self.name, results))}] = {call}")
         self.attempts.append(Attempt(region, results))
 
     def write(self, name: str) -> Plan:
@@ -212,6 +249,7 @@ class FunctionWriter:
             self._objects,
             self.gpu,
             any(node.scope.spares_memory for node in program.nodes),
+            program.found_symbols,
         )
 
     def _write_step(self, region: Region) -> None:
@@ -225,7 +263,9 @@ class FunctionWriter:
         region.emit(self)
         self.results.append([x for x in region.writes if x in self._names and not x.type.opaque])
         step.results = list(map(self.operand, self.results[-1]))
-        if any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):
+        if region.obstacle:
+            step.obstacle = region.obstacle
+        elif any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):
             step.obstacle = "it uses a value from another device"
         elif step.returned and not region.is_capturable:
             step.obstacle = "its library allocates the results"

@@ -33,6 +33,10 @@ def no_rescue(index: int, error: Exception, operands: list[Any]) -> NoReturn:
     raise error
 
 
+class LaunchFailed(Exception):
+    """A kernel has failed in a nested pass that came from the cache, and so has nobody to rescue it."""
+
+
 def load_source(source: str, name: str, namespace: dict[str, Any]) -> Any:
     """Run generated code so that tracebacks and `inspect` can show it, and return what it calls `name`."""
     filename = f"<fusionbackend {name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
@@ -93,6 +97,8 @@ class Plan:
     gpu: torch.device | None
     # Whether the user has asked to trade time for memory in it.
     is_checkpointed: bool
+    # The sizes that its steps find in the data. It returns them after its outputs.
+    found: tuple[str, ...] = ()
 
     @functools.cached_property
     def picoseconds(self) -> Size:
@@ -102,13 +108,16 @@ class Plan:
         """The whole pass, which frees each buffer after its last use."""
         used = {name for step in self.steps for name in step.reads} | {name for _, name in self.outputs}
         lines = _deleting([name for name in self.inputs if name not in used])
+        lines += (f"{name} = 0" for name in self.found)
         for index, step in enumerate(self.steps):
             work = step.lines
             if watched:
-                before = f"before({index}, [{', '.join([*step.operands, *self.symbols])}])"
+                before = f"before({index}, [{', '.join([*step.operands, *self.symbols, *self.found])}])"
                 work = [before, *work, f"after({index}, [{', '.join(step.results)}])"]
             lines += [*step.allocations.values(), *work, *_deleting(step.released)]
-        return self.function(self.name, self.inputs, lines, [source for source, _ in self.outputs])
+        return self.function(
+            self.name, self.inputs, lines, [*(source for source, _ in self.outputs), *self.found]
+        )
 
     def function(self, name: str, inputs: Sequence[str], lines: Iterable[str], results: Sequence[str]) -> str:
         """The source of a `PassFunction`."""
@@ -133,6 +142,26 @@ class Plan:
     def load_watched(self, rescue: RescueFunction, before: Watcher, after: Watcher) -> PassFunction:
         namespace = self.namespace(rescue) | {"before": before, "after": after}
         return in_clean_state(load_source(self.source(watched=True), self.name, namespace), self.gpu)
+
+
+class InnerPass:
+    """A plan that another one calls."""
+
+    def __init__(self, plan: Plan, rescue: RescueFunction | None = None) -> None:
+        self._plan, self._rescue = plan, rescue
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InnerPass, (self._plan,)
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        return self._function(list(arguments))
+
+    @functools.cached_property
+    def _function(self) -> PassFunction:
+        def give_up(index: int, error: Exception, operands: list[Any]) -> NoReturn:
+            raise LaunchFailed(str(error)) from error
+
+        return self._plan.load(self._rescue or give_up)
 
 
 def _deleting(names: Sequence[str]) -> list[str]:

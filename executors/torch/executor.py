@@ -39,7 +39,7 @@ class TorchCall(LibraryCall):
             writer.line(f"{writer.bind(convolve_into, 'convolve_into')}({', '.join(arguments)})")
         elif isinstance(node.prim, Update):
             writer.start_from(
-                node.output, node.inputs[0], may_overwrite=_is_alone(node, node.inputs[0], writer)
+                node.output, node.inputs[0], may_overwrite=writer.is_alone(node.inputs[0], node)
             )
             arguments = [writer.operand(node.output), *_arguments(node, writer)[1:]]
             writer.line(f"{writer.bind(node.prim.update, node.prim.name)}({', '.join(arguments)})")
@@ -65,7 +65,7 @@ def _emit_matmul(node: Node, writer: FunctionWriter) -> None:
     a, b, *addend = node.inputs
     operands = [*(_addend(value, writer) for value in addend), writer.operand(a), writer.operand(b)]
     function = [["mm", "addmm"], ["bmm", "baddbmm"]][a.rank - 2][len(addend)]
-    in_place = addend and _is_alone(node, addend[0], writer) and writer.continue_in(node.output, addend[0])
+    in_place = addend and writer.is_alone(addend[0], node) and writer.continue_in(node.output, addend[0])
     out = writer.operand(node.output) if in_place else writer.allocate(node.output)
     name = writer.bind(getattr(torch, function), function)
     if node.params:
@@ -91,12 +91,6 @@ def _multiply_into_float32(multiply: Callable[..., Tensor], *operands: Tensor, o
 @functools.cache
 def _has_bfloat16_units(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def _is_alone(node: Node, operand: Value, writer: FunctionWriter) -> bool:
-    """Whether no other operand lies in the same buffer."""
-    buffer_of = writer.placement.buffer_of
-    return list(map(buffer_of, node.inputs)).count(buffer_of(operand)) == 1
 
 
 def _arguments(node: Node, writer: FunctionWriter) -> list[str]:

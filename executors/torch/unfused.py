@@ -1,15 +1,17 @@
 """What the executors that make one library call for each node have in common."""
 
-from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.interface import BYTES_PER_PICOSECOND, Executor, Region
 from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node
+from fusionbackend.lowering.ir import Kind, Node
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.symbolic.arithmetic import floor_div
-from fusionbackend.lowering.symbolic.sizes import Size, product
+from fusionbackend.lowering.symbolic.sizes import Size, hint, product
 
 _NARROW_PRODUCTS_PER_PICOSECOND = 350
 _WIDE_PRODUCTS_PER_PICOSECOND = 25
+# About this many elementwise nodes share a kernel's reads and writes.
+_FUSED_NODES = 8
 
 
 class UnfusedExecutor(Executor):
@@ -18,12 +20,30 @@ class UnfusedExecutor(Executor):
 
     def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
         """Arithmetic bounds the calls that multiply matrices, and memory bounds the rest."""
-        node = region.roots[0]
-        if (products := _products(node)) == 0:
-            return super().picoseconds(region, moved_bytes)
-        is_narrow = node.inputs[0].dtype in LOW_PRECISION
-        rate = _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
-        return floor_div(products, rate)
+        time = _arithmetic_picoseconds(region.roots[0])
+        return super().picoseconds(region, moved_bytes) if time == 0 else time
+
+
+def likely_picoseconds(node: Node) -> float:
+    """A rough time for one node, before it is known what it will be fused with."""
+    if node.prim.holds_programs:
+        return sum(map(likely_picoseconds, node.programs[0].nodes))
+    if node.prim.kind in (Kind.VIEW, Kind.SOURCE):
+        return 0
+    moved = sum(value.likely_bytes for value in (*node.inputs, *node.outputs))
+    is_shared = node.prim.kind in (Kind.POINTWISE, Kind.MOVEMENT)
+    return max(
+        hint(_arithmetic_picoseconds(node)), moved / BYTES_PER_PICOSECOND / (_FUSED_NODES if is_shared else 1)
+    )
+
+
+def _arithmetic_picoseconds(node: Node) -> Size:
+    if (products := _products(node)) == 0:
+        return 0
+    is_narrow = node.inputs[0].dtype in LOW_PRECISION
+    return floor_div(
+        products, _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
+    )
 
 
 def _products(node: Node) -> Size:

@@ -115,7 +115,7 @@ def _time(program: Program, strides: Sequence[Shape], placement: Placement, *exe
     hints = {atom.text: atom.hint for size in sizes for atom in atoms_of(size)}
     arguments = [
         *map(timing.sample_of, program.inputs, strides),
-        *(hints.get(name, 0) for name in whole.symbols),
+        *(hints.get(name, 0) for name in program.symbols),
     ]
     try:
         theirs, ours = (SubPlan(_plan_with(each, program, strides)) for each in executors)

@@ -50,17 +50,32 @@ _FLOAT_OPS: Mapping[str, Callable[..., Value]] = {
 }
 
 
+# For each comparison, what is positive unless it holds, given the difference of its sides.
+_VIOLATIONS: Mapping[str, Callable[[Size], Size]] = {
+    "LessThan": lambda d: d,
+    "StrictLessThan": lambda d: d + 1,
+    "GreaterThan": lambda d: -d,
+    "StrictGreaterThan": lambda d: 1 - d,
+    "Equality": lambda d: arithmetic.maximum(d, -d),
+    "Unequality": lambda d: 1 - arithmetic.maximum(d, -d),
+}
+
+
 class ScalarTable:
     """Converts one graph's symbolic numbers, and remembers the way back for sizes."""
 
-    def __init__(self) -> None:
-        # The symbols that the graph's inputs determine. Any other depends on data.
+    def __init__(self, shape_env: Any = None) -> None:
+        self.shape_env = shape_env
+        # The symbols that the graph's inputs determine, or that a node has found by now.
         self.bound: set[str] = set()
+        # A likely value for each symbol that depends on data.
+        self.guesses: dict[str, int] = {}
+        # The differences of sizes that the graph has asserted to be zero by now.
+        self.zeros: set[Size] = set()
         self._sizes: dict[Any, Size] = {}
         self._originals: dict[Size, torch.SymInt] = {}
 
     def is_known(self, value: Any) -> bool:
-        """Whether a symbolic number follows from the graph's inputs."""
         return all(s.name in self.bound for s in torch_internals.expression_of(value).free_symbols)
 
     def convert(self, value: Any) -> Any:
@@ -80,6 +95,42 @@ class ScalarTable:
             raise Unsupported("uses a condition on sizes as a value")
         return bool(expression)
 
+    def rename(self, fresh: Any, name: Any) -> Size:
+        """Take a size that a recording has just found for Dynamo's, and return that."""
+        symbol = torch_internals.symbol_behind(fresh)
+        size = self.truth(name) if isinstance(name, torch.SymBool) else self.convert(name)
+        self.bound.add(symbol.name)
+        self._sizes[symbol] = size
+        return size
+
+    def truth(self, value: torch.SymBool) -> Size:
+        """The symbol that is 1 or 0 as a boolean from `item` is true or false."""
+        return self._size(torch_internals.symbol_behind(value), value)
+
+    def violation(self, condition: Any) -> Size:
+        """A size that is zero if a condition on sizes holds, and else positive."""
+        if not isinstance(condition, torch.SymBool):
+            return int(not condition)
+        return self._violation(torch_internals.expression_of(condition), condition)
+
+    def note_asserted(self, condition: Any) -> None:
+        expression = torch_internals.expression_of(condition)
+        if type(expression).__name__ == "Equality":
+            difference = self._size(expression.lhs, condition) - self._size(expression.rhs, condition)
+            self.zeros |= {difference, -difference}
+
+    def _violation(self, expression: Any, owner: Any) -> Size:
+        name = type(expression).__name__
+        if not expression.free_symbols:
+            return int(not expression)
+        if name in ("And", "Or"):
+            parts = (self._violation(arg, owner) for arg in expression.args)
+            return functools.reduce(operator.add if name == "And" else arithmetic.minimum, parts)
+        if name not in _VIOLATIONS:
+            raise Unsupported(f"uses the condition {expression}")
+        difference = self._size(expression.lhs, owner) - self._size(expression.rhs, owner)
+        return arithmetic.maximum(_VIOLATIONS[name](difference), 0)
+
     def original(self, size: Size) -> int | torch.SymInt:
         return size if isinstance(size, int) else self._originals[size]
 
@@ -90,7 +141,10 @@ class ScalarTable:
         for size in sorted(dict.fromkeys([1, *sizes]), key=lambda size: isinstance(size, Expr)):
             others = candidates.setdefault(hint(size), [])
             equal = (
-                x for x in others if torch_internals.is_provable(self.original(x) == self.original(size))
+                x
+                for x in others
+                if size - x in self.zeros
+                or torch_internals.is_provable(self.original(x) == self.original(size))
             )
             if (form := next(equal, None)) is None:
                 others.append(size)
@@ -108,7 +162,7 @@ class ScalarTable:
             return int(expression)
         if expression.is_Symbol and expression.is_integer:
             seen, low = torch_internals.symbol_facts(owner, expression)
-            if seen is not None:
+            if (seen := self.guesses.get(expression.name, seen)) is not None:
                 return symbol(expression.name, seen, low)
         name = type(expression).__name__
         args = [self._size(arg, owner) for arg in expression.args]

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.autodiff.budget import within_budget
 from fusionbackend.lowering.autodiff.gradient_buffers import gradient_buffers, own_buffer
 from fusionbackend.lowering.autodiff.saving import SavingPolicy, choose_saved
 from fusionbackend.lowering.autodiff.vjp import Adjoint, differentiate
-from fusionbackend.lowering.ir import Builder, Program, Value, live_nodes
+from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes
 from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.ir.rewriting import Copier
 from fusionbackend.lowering.symbolic.sizes import Shape
@@ -24,6 +25,8 @@ class Border:
     # Positions of tensors that may be overwritten before backward, which never relies on their memory.
     volatile_inputs: Collection[int] = ()
     volatile_results: Collection[int] = ()
+    # The share of the usual saved bytes that forward may save.
+    memory_budget: float = 1.0
 
 
 class Passes:
@@ -34,6 +37,8 @@ class Passes:
 
     def __init__(self, source: Program, border: Border) -> None:
         self.source, self._border = source, border
+        # Those of backward, which is told the sizes that forward has found.
+        self.symbols = source.symbols + source.found_symbols
         self.sources = [value for value, needed in zip(source.inputs, border.needs_gradient) if needed]
         copier = Copier(Builder(values_only=True))
         copier.add_inputs(source.inputs)
@@ -50,13 +55,18 @@ class Passes:
         self.saved: list[Value] = []
 
     def save_cheapest(
-        self, differentiable: Sequence[int], stored_by: Callable[[Program], Collection[Value]]
+        self,
+        differentiable: Sequence[int],
+        stored_by: Callable[[Program], Collection[Value]],
+        time_of: Callable[[Node], float],
     ) -> None:
         """Enough for cotangents of any of these results. `stored_by` tells what gets a buffer anyway."""
         needed = list(self._adjoint(differentiable).residuals.values())
         stored = stored_by(self.builder.finish(self._outputs, self.source.symbols))
         nodes = live_nodes(self.builder.nodes, self._results + needed)
         self.saved = choose_saved(needed, SavingPolicy(nodes, stored, self._volatile))
+        if self._border.memory_budget < 1:
+            self.saved = within_budget(self.saved, needed, self._border.memory_budget, time_of)
 
     @property
     def saved_numbers(self) -> list[int]:
@@ -87,12 +97,12 @@ class Passes:
                 (x, copier[adjoint.residuals[x]]) for x in node.inputs if x not in copier.values
             )
             copier.add(node)
-        gradients = dict(zip(adjoint.reached, adjoint.program.outputs))
+        gradients = {x: adjoint.residuals.get(g, g) for x, g in zip(adjoint.reached, adjoint.program.outputs)}
         inputs, strides = self.source.inputs, self._border.input_strides
         positions = [i for i, value in enumerate(inputs) if value in gradients and i in wanted]
         # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
         outputs = [(copier[gradients[inputs[i]]], densified(inputs[i].shape, strides[i])) for i in positions]
-        return copier.builder.finish(gradient_buffers(outputs), self.source.symbols), positions
+        return copier.builder.finish(gradient_buffers(outputs), self.symbols), positions
 
     def _adjoint(self, seeded: Sequence[int]) -> Adjoint:
         return differentiate(

@@ -15,10 +15,6 @@ def draws(node: Node) -> bool:
     return node.prim is P.seed or (node.prim is P.attention and bool(node.params["dropout"]))
 
 
-def is_repeatable(node: Node) -> bool:
-    return node.prim is not P.uninitialised and not (draws(node) or node.has_effect)
-
-
 class SavingPolicy:
     """Which values backward may compute again, by each one's scope, and what it costs to save one instead.
 
@@ -28,7 +24,9 @@ class SavingPolicy:
 
     def __init__(self, nodes: Sequence[Node], stored: Collection[Value], volatile: Collection[Value]) -> None:
         self._stored, self._volatile = stored, volatile
-        self._crossing = {x for node in nodes for x in node.inputs if x.node and x.node.scope != node.scope}
+        self._crossing = {
+            x for node in nodes for x in node.inputs if x.node and x.node.scope.name != node.scope.name
+        }
         # Those, and the values that they are views of.
         self._leaving = set(self._crossing)
         for node in reversed(nodes):
@@ -44,6 +42,8 @@ class SavingPolicy:
         kind = value.node.prim.kind
         if kind in (Kind.VIEW, Kind.SOURCE) or self._must_recompute(value):
             return True
+        if value.node.scope.recompute is Recompute.NONE:
+            return False
         # Computing a stored value again would cost the write that forward has already paid for.
         return kind in _CHEAP_KINDS and value not in self._stored and value not in self._crossing
 
@@ -58,7 +58,9 @@ class SavingPolicy:
 
     def _must_recompute(self, value: Value) -> bool:
         node = value.node
-        is_asked = node is not None and node.scope.recompute is Recompute.ALL and is_repeatable(node)
+        is_asked = (
+            node is not None and node.scope.recompute is Recompute.ALL and node.prim.is_repeatable(node)
+        )
         return is_asked and value not in self._leaving
 
 

@@ -9,10 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.passes import Passes
-from fusionbackend.lowering.autodiff.saving import is_repeatable
 from fusionbackend.lowering.autodiff.vjp import active_values, differentiate
 from fusionbackend.lowering.ir import Builder, Program, Value
+from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.ir.rewriting import Copier
+from fusionbackend.lowering.unsupported import Unsupported
 
 
 def gradient_program(
@@ -34,7 +35,7 @@ def gradient_program(
     reached = {i: value for i, value in enumerate(source.inputs) if value in gradients and i in wanted}
     # A gradient that is constant has a derivative of zeros.
     outputs = [P.overwrite(gradients[value], paths[value]) for value in reached.values()]
-    return builder.finish(outputs, source.symbols), list(reached)
+    return builder.finish(outputs, passes.symbols), list(reached)
 
 
 def _from_saved(passes: Passes, builder: Builder) -> Mapping[Value, Value]:
@@ -43,7 +44,7 @@ def _from_saved(passes: Passes, builder: Builder) -> Mapping[Value, Value]:
     copier.add_inputs(passes.saved)
     known = copier.values
     for node in passes.builder.nodes:
-        if is_repeatable(node) and all(operand in known for operand in node.inputs):
+        if node.prim.is_repeatable(node) and all(operand in known for operand in node.inputs):
             kept = {value: known[value] for value in node.outputs if value in known}
             copier.add(node)
             known.update(kept)
@@ -65,7 +66,14 @@ def _retrace(passes: Passes, paths: Copier, known: Mapping[Value, Value]) -> Non
 
     for value in source.inputs:
         give_value(value)
-    for node in (node for node in source.nodes if not node.has_effect):
-        paths.add(node)
+    for node in source.nodes:
+        if node.params.get("once") and not active.isdisjoint(node.outputs):
+            raise Unsupported(
+                f"the backward of {format_origin(node.origin)} cannot be differentiated when compiled"
+            )
+        if node.has_effect:
+            values.update((value, P.uninitialised(paths.builder, value.type)) for value in node.outputs)
+        else:
+            paths.add(node)
         for value in node.outputs:
             give_value(value)

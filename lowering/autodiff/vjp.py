@@ -81,7 +81,7 @@ def differentiate(
 
     reached = [source for source in sources if source in cotangents]
     program = builder.finish((cotangents[source] for source in reached), forward.symbols)
-    read = {operand for node in program.nodes for operand in node.inputs}
+    read = {*program.outputs, *(operand for node in program.nodes for operand in node.inputs)}
     residuals = {placeholder: value for value, placeholder in stand_ins.items() if placeholder in read}
     program.inputs += residuals
     return Adjoint(program, residuals, reached)

@@ -72,7 +72,9 @@ _FORMS: dict[Any, Callable[..., Any]] = {
 
 def function_for(target: Any) -> Callable[..., Any]:
     """What to record for a node's target, which is a function or a method's name."""
-    return getattr(Tensor, target) if isinstance(target, str) else _FORMS.get(target, target)
+    if isinstance(target, str):
+        return getattr(Tensor, target)
+    return getattr(target, "recorded_form", None) or _FORMS.get(target, target)
 
 
 def with_eager_strides(op: OpOverload, args: Any, result: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.frontend.tracer import Storage
+from fusionbackend.lowering.frontend.aliases import Storage
 from fusionbackend.lowering.ir import Kind, Value
 from fusionbackend.lowering.ir.matching import base_of
 
@@ -29,7 +29,9 @@ def use_of_inputs(inputs: Sequence[Storage], saved: Sequence[tuple[Storage, Valu
         node = pending.pop().node
         if node is None:
             continue
-        if node.prim in (P.convert, P.custom_gradient, *_MARKERS):
+        if node.prim is P.custom_gradient:
+            sources = node.inputs[: node.params["count"]]
+        elif node.prim in (P.convert, *_MARKERS):
             sources = node.inputs[:1]
         else:
             sources = node.inputs if node.prim.kind in (Kind.VIEW, Kind.MOVEMENT) else ()

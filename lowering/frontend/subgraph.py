@@ -1,36 +1,22 @@
 """Lowers a run of recorded nodes to one program, and says how to restore aliasing at its border."""
 
-import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusionbackend.lowering import aten, torch_internals
 from fusionbackend.lowering.autodiff.vjp import active_values
+from fusionbackend.lowering.frontend.aliases import Alias, Storage, TracedTensor, ViewStep
 from fusionbackend.lowering.frontend.eager_saving import EagerUse, use_of_inputs, use_of_outputs
-from fusionbackend.lowering.frontend.recording import Recording, Slot, TensorMeta
-from fusionbackend.lowering.frontend.tracer import Alias, Storage, TracedTensor, Tracer, ViewStep
-from fusionbackend.lowering.ir import Origin, Program, Recompute, Scope, Value
+from fusionbackend.lowering.frontend.records import RecordedNode, Recording, Slot, TensorMeta
+from fusionbackend.lowering.frontend.stepping import trace_steps
+from fusionbackend.lowering.frontend.tracer import Tracer
+from fusionbackend.lowering.ir import Program, Value
 from fusionbackend.lowering.ir.dtypes import DTYPES
 from fusionbackend.lowering.symbolic.sizes import Shape, product
 from fusionbackend.lowering.symbolic.strides import densified, is_dense
-from fusionbackend.lowering.trees import leaves, map_leaves
+from fusionbackend.lowering.trees import leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
-
-
-@dataclass
-class RecordedNode:
-    """One node. Without a recording it takes item `index` of its only argument."""
-
-    name: Hashable
-    arguments: Sequence[Hashable]
-    origin: Origin
-    # The number of the activation checkpoint that it lies in, or zero.
-    checkpoint: int = 0
-    recording: Recording | None = None
-    index: Any = None
 
 
 @dataclass
@@ -40,6 +26,8 @@ class Output:
     is_input: bool
     position: int
     views: Sequence[ViewStep] = ()
+    # The result that it takes its gradient history from, if that is not its base's.
+    history: int | None = None
 
 
 @dataclass
@@ -64,14 +52,6 @@ class Lowered:
     eager_use_of_outputs: EagerUse = EagerUse()
 
 
-class NodesFailed(Exception):
-    """Nodes that lower on their own do not lower among their neighbours."""
-
-    def __init__(self, causes: Mapping[Any, Unsupported]) -> None:
-        super().__init__()
-        self.causes = causes
-
-
 def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
     """Raise `Unsupported` unless the recording lowers, to results that require grad where eager's do."""
     for meta in (*arguments, *(meta for call in recording.calls for meta in call.metas if meta)):
@@ -81,12 +61,7 @@ def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
     tensors = [TracedTensor(tracer.input(meta).alias) for meta in arguments]
     sources = [tracer.read(tensor.alias) for tensor, meta in zip(tensors, arguments) if meta.requires_grad]
     results = [tracer.read(tensor.alias) for tensor in leaves(tracer.run(recording, tensors), TracedTensor)]
-    is_registered = all(call.op in aten.REGISTERED for call in recording.calls)
-    if recording.custom_backward and not (
-        is_registered and torch_internals.is_ops_backward(recording.custom_backward)
-    ):
-        raise Unsupported(f"has a backward of its own, {recording.custom_backward}", Reason.HIGHER_ORDER_OP)
-    if all(call.grad_enabled for call in recording.calls):
+    if recording.backward or all(call.grad_enabled for call in recording.calls):
         active = active_values(tracer.builder.nodes, sources)
         for value, slot in zip(results, leaves(recording.result, Slot)):
             if (value in active) != recording.final_metas[slot].requires_grad:
@@ -106,19 +81,7 @@ def lower_subgraph(
     metas = list(inputs.values()) + [
         TensorMeta(tracer.host_float(name).type, (), False) for name in host_floats
     ]
-    failures: dict[Hashable, Unsupported] = {}
-    for checkpoint, group in itertools.groupby(steps, lambda step: step.checkpoint):
-        scope = Scope(f"checkpoint {checkpoint}", Recompute.ALL, spares_memory=True)
-        with tracer.nested(scope) if checkpoint else contextlib.nullcontext():
-            for step in group:
-                try:
-                    traced[step.name] = _trace(step, [traced[name] for name in step.arguments], tracer)
-                except Unsupported as cause:
-                    # Going on finds the other failures in the same pass.
-                    failures[step.name] = cause
-                    traced[step.name] = _stand_in(step, tracer)
-    if failures:
-        raise NodesFailed(failures)
+    trace_steps(steps, traced, tracer, {})
 
     results: list[tuple[Value, Shape]] = []
     positions: dict[Storage, int] = {}
@@ -132,14 +95,16 @@ def lower_subgraph(
     described = []
     for alias in aliases:
         storage, views = alias.storage, [step for _, step in alias.lineage()]
-        if storage in input_storages:
-            described.append(Output(True, input_storages[storage], views))
-        elif sharers[storage] == 1 and _covers_storage(alias):
+        is_input = storage in input_storages
+        if not is_input and sharers[storage] == 1 and _covers_storage(alias):
             described.append(Output(False, add_result(tracer.read(alias), alias.meta)))
-        else:
-            if storage not in positions:
-                positions[storage] = add_result(storage.value, storage.meta)
-            described.append(Output(False, positions[storage], views))
+            continue
+        if not is_input and storage not in positions:
+            positions[storage] = add_result(storage.value, storage.meta)
+        history = add_result(tracer.read(alias), _gapless(alias.meta)) if alias.has_own_history else None
+        described.append(
+            Output(is_input, (input_storages if is_input else positions)[storage], views, history)
+        )
     write_backs = [
         WriteBack(
             position,
@@ -160,18 +125,6 @@ def lower_subgraph(
         eager_use_of_inputs=use_of_inputs(list(input_storages), tracer.saved_by_eager),
         eager_use_of_outputs=use_of_outputs([alias.storage for alias in aliases], tracer.saved_by_eager),
     )
-
-
-def _trace(step: RecordedNode, arguments: Sequence[Any], tracer: Tracer) -> Any:
-    tracer.builder.origin = step.origin
-    return tracer.run(step.recording, arguments) if step.recording else arguments[0][step.index]
-
-
-def _stand_in(step: RecordedNode, tracer: Tracer) -> Any:
-    """The results of a step as a later subgraph would get them."""
-    assert step.recording
-    metas = step.recording.final_metas
-    return map_leaves(step.recording.result, lambda x: tracer.input(metas[x]) if isinstance(x, Slot) else x)
 
 
 def _covers_storage(alias: Alias) -> bool:

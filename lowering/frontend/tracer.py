@@ -1,13 +1,10 @@
-"""Turns recorded ATen calls, with their views and writes, into functional IR.
-
-A `Storage` holds the current value of a base tensor. An `Alias` reaches it through a chain of view
-calls, which is replayed forwards to read and inverted to write.
-"""
+"""Turns recorded ATen calls, with their views and writes, into functional IR."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,75 +13,35 @@ import torch
 from fusionbackend.lowering import aten
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.scalars import HOST_FLOAT
-from fusionbackend.lowering.frontend.recording import AtenCall, Recording, Slot, TensorMeta
-from fusionbackend.lowering.ir import Builder, Kind, Scope, TensorType, Value
-from fusionbackend.lowering.ir.matching import chain_to
+from fusionbackend.lowering.frontend.aliases import Alias, Storage, TracedTensor, ViewStep
+from fusionbackend.lowering.frontend.foreign_calls import lower_foreign
+from fusionbackend.lowering.frontend.records import AtenCall, OwnBackward, Recording, Slot, TensorMeta
+from fusionbackend.lowering.ir import Builder, Kind, Node, Program, Recompute, Scope, TensorType, Value
+from fusionbackend.lowering.ir.matching import base_of, chain_to
 from fusionbackend.lowering.ir.rewriting import Copier
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import may_overlap
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
-
-@dataclass(eq=False)
-class Storage:
-    value: Value
-    meta: TensorMeta
-    input: Value | None = None
-    writes: int = 0
-    # Whether autograd would have seen one of the writes.
-    written_with_grad: bool = False
-    # Whether one of them would have advanced the tensor's version counter.
-    changes_version: bool = False
-
-
-@dataclass(frozen=True)
-class ViewStep:
-    call: AtenCall
-    op: Any
-    result: int
-    hides_writes: bool = False
-
-    @property
-    def detaches(self) -> bool:
-        return not self.call.grad_enabled or self.op is torch.ops.aten.detach.default
-
-
-@dataclass(eq=False)
-class Alias:
-    storage: Storage
-    meta: TensorMeta
-    parent: Alias | None = None
-    step: ViewStep | None = None
-    # The value last read, and the storage's count of writes at that time.
-    cached: tuple[Value, int] | None = None
-
-    def lineage(self) -> list[tuple[Alias, ViewStep]]:
-        """Each step from the base to here, with the alias that it is applied to."""
-        links = []
-        alias = self
-        while alias.parent and alias.step:
-            links.append((alias.parent, alias.step))
-            alias = alias.parent
-        return links[::-1]
-
-
-@dataclass(eq=False)
-class TracedTensor:
-    """One tensor object. An op such as `squeeze_` points it at another alias."""
-
-    alias: Alias
-    is_input: bool = False
+_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+# An odd number that spreads the numbers of streams over all bits of a seed.
+_SEED_STEP = 0x2545F4914F6CDD1D
+_HOST_FLOAT = TensorMeta(HOST_FLOAT, (), False)
 
 
 @dataclass
 class Tracer:
     builder: Builder = field(default_factory=Builder)
+    # In a program that a node will hold: for each input that it adds, how the caller gets the operand.
+    borrowed: list[Callable[[Tracer], Value]] | None = None
     # What eager would keep for backward, each with its value at that time.
     saved_by_eager: list[tuple[Storage, Value]] = field(default_factory=list)
-    _host_floats: dict[str, Value] = field(default_factory=dict)
+    floats: dict[str, TracedTensor] = field(default_factory=dict)
+    _seeds: dict[torch.device, Value] = field(default_factory=dict)
+    _rules: dict[OwnBackward, tuple[Program, list[Callable[[Tracer], Value]]]] = field(default_factory=dict)
     _view_programs: dict[tuple[AtenCall, TensorType], tuple[Value, list[Value]]] = field(default_factory=dict)
-    _random_streams: int = 0
+    _streams: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     # Inside a nested call: the builder around it, the inputs that stand for its values, and the new storages.
     _outer: Builder | None = None
     _captured: dict[Value, Value] = field(default_factory=dict)
@@ -112,26 +69,80 @@ class Tracer:
         value = (self._outer or self.builder).input(meta.type)
         return TracedTensor(Alias(Storage(value, meta, value), meta), is_input=True)
 
+    def fresh(self, value: Value, meta: TensorMeta) -> TracedTensor:
+        storage = Storage(value, meta)
+        self._changed[storage] = None
+        return TracedTensor(Alias(storage, meta))
+
     def host_float(self, name: str) -> Value:
-        """The input that carries a Python float, added on first use."""
-        if name not in self._host_floats:
-            self._host_floats[name] = self.builder.input(HOST_FLOAT)
-        return self._here(self._host_floats[name])
+        """The value that carries a Python float. Unless a node has given it, it is an input."""
+        if name not in self.floats:
+            self.floats[name] = self.input(_HOST_FLOAT)
+            if self.borrowed is not None:
+                self.borrowed.append(lambda caller: caller.host_float(name))
+        return self.read(self.floats[name].alias)
 
     def random(self, type: TensorType) -> Value:
-        self._random_streams += 1
-        (seed,) = self.builder.apply(P.seed, (), {"device": type.device})
-        return P.uniform(seed, shape=type.shape, stream=self._random_streams)
+        return P.uniform(self._seed(type.device), shape=type.shape, stream=next(self._streams))
 
-    def run(self, recording: Recording, arguments: Sequence[TracedTensor]) -> Any:
-        """Apply a recording to its tensor arguments, and return what the node returns."""
+    def _seed(self, device: torch.device) -> Value:
+        """Each call of a nested program is given a seed, so that running it again repeats its numbers."""
+        if self.borrowed is None:
+            return self.builder.apply(P.seed, (), {"device": device})[0]
+        if device not in self._seeds:
+            self._seeds[device] = (self._outer or self.builder).input(TensorType((), torch.int64, device))
+            self.borrowed.append(
+                lambda caller: P.bitwise_xor(caller._seed(device), next(caller._streams) * _SEED_STEP % 2**63)
+            )
+        return self._here(self._seeds[device])
+
+    def run(
+        self, recording: Recording, arguments: Sequence[TracedTensor], kept: Container[AtenCall] = ()
+    ) -> Any:
+        """Apply a recording to its tensor arguments, and return what the node returns.
+
+        A selective checkpoint saves the results of the `kept` calls.
+        """
         slots = {Slot(index): tensor for index, tensor in enumerate(arguments)}
         for call in recording.calls:
+            start = len(self.builder.nodes)
             self._apply(call, slots, recording.hides_writes)
+            if call in kept:
+                self._keep(
+                    [slots[slot] for slot in call.results if slot in slots], self.builder.nodes[start:]
+                )
         self._note_saved(recording, slots, arguments)
         for slot in recording.written:
             _refuse_gradient_into_detached(slots[slot].alias, recording.final_metas[slot])
+        if recording.backward:
+            self._attach(recording.backward, slots)
         return map_leaves(recording.result, lambda leaf: slots[leaf] if isinstance(leaf, Slot) else leaf)
+
+    def _keep(self, results: Sequence[TracedTensor], added: Sequence[Node]) -> None:
+        for result in results:
+            node = base_of(result.alias.storage.value, Kind.VIEW, P.revalue, P.stop_gradient).node
+            if node and node in added:
+                node.scope = node.scope._replace(recompute=Recompute.NONE)
+
+    def _attach(self, backward: OwnBackward, slots: dict[Slot, TracedTensor]) -> None:
+        """Give the results the gradient history of a backward that someone wrote."""
+        others = list(dict.fromkeys([*backward.gradients, *(slot for slot, _ in backward.read.values())]))
+        others = [slot for slot in others if slot not in backward.results]
+        results, operands = ([self.read(slots[x].alias) for x in each] for each in (backward.results, others))
+        if backward not in self._rules:
+            self._rules[backward] = _rule_of(
+                backward, dict(zip([*backward.results, *others], results + operands))
+            )
+        rule, borrowed = self._rules[backward]
+        operands += (get(self) for get in borrowed)
+        receivers = range(len(backward.gradients))
+        for slot, value in zip(
+            backward.results, P.with_gradient_rule(results, operands, rule, receivers, backward.once)
+        ):
+            alias = slots[slot].alias
+            call = AtenCall(torch.ops.aten.detach.default, (slot,), {}, (slot,), (alias.meta,), True, {})
+            step = ViewStep(call, call.op, 0, history=self.fresh(value, alias.meta).alias.storage)
+            slots[slot] = TracedTensor(Alias(alias.storage, alias.meta, alias, step))
 
     def _note_saved(
         self, recording: Recording, slots: dict[Slot, TracedTensor], arguments: Sequence[TracedTensor]
@@ -159,7 +170,22 @@ class Tracer:
             view.cached = (value, writes)
         return value
 
+    def layout_of(self, alias: Alias) -> P.Strided | None:
+        """Where eager has a tensor's elements in its storage."""
+        storage = alias.storage
+        layout: P.Strided | None = P.Strided(storage.value.shape, storage.meta.strides)
+        for parent, step in alias.lineage():
+            source, chain = chain_to(
+                self._view_program(step, parent.meta.type)[1], Kind.VIEW, P.stop_gradient
+            )
+            views = (node for node in chain if node.prim.kind is Kind.VIEW)
+            layout = None if source.node else P.viewed(layout, views)
+        return layout and P.Strided(layout.shape, alias.meta.strides, layout.offset)
+
     def _apply(self, call: AtenCall, slots: dict[Slot, TracedTensor], hides_writes: bool) -> None:
+        if call.foreign:
+            lower_foreign(self, call, slots)
+            return
         op, in_place = aten.resolve(call.op)
         if op in aten.VIEWS and isinstance(call.args[0], Slot):
             self._apply_view(call, op, in_place, slots, hides_writes)
@@ -175,7 +201,7 @@ class Tracer:
 
         results, side_writes = self._lower(call, op, *map_leaves((call.args, call.kwargs), operand))
         for position, value in side_writes.items():
-            self._write(slots[call.args[position]].alias, value, with_grad=False, changes_version=False)
+            self.write(slots[call.args[position]].alias, value, with_grad=False, changes_version=False)
         if in_place:
             targets = leaves(call.args[0], Slot)
             for target, new in zip(targets, results, strict=True):
@@ -183,12 +209,12 @@ class Tracer:
                 if new.dtype.is_floating_point and call.grad_enabled:
                     # Even an op that ignores the old value leaves it a gradient of zeros.
                     new = P.overwrite(new, self.read(slots[target].alias))
-                self._write(slots[target].alias, new, call.grad_enabled)
+                self.write(slots[target].alias, new, call.grad_enabled)
             return
         for slot, meta, result in zip(call.results, call.metas, results):
             if slot and meta and result:
-                slots[slot] = TracedTensor(Alias(Storage(result, meta), meta))
-                self._changed[slots[slot].alias.storage] = None
+                slots[slot] = self.fresh(result, meta)
+                slots[slot].alias.storage.is_blank = op.overloadpacket.__name__ in _ALLOCATIONS
 
     def _apply_view(
         self, call: AtenCall, op: Any, in_place: bool, slots: dict[Slot, TracedTensor], hides_writes: bool
@@ -222,6 +248,8 @@ class Tracer:
         return start, views[step.result]
 
     def _viewed(self, step: ViewStep, base: Value) -> Value:
+        if step.history:
+            return P.revalue(P.stop_gradient(base), self._here(step.history.value))
         start, view = self._view_program(step, base.type)
         copier = Copier(self.builder, keeps_origins=False)
         copier.values[start] = base
@@ -250,12 +278,14 @@ class Tracer:
         ]
         return fitted, context.side_writes
 
-    def _write(self, alias: Alias, value: Value, with_grad: bool, changes_version: bool = True) -> None:
+    def write(self, alias: Alias, value: Value, with_grad: bool, changes_version: bool = True) -> None:
         storage = alias.storage
         if may_overlap(tuple(map(hint, storage.value.shape)), tuple(map(hint, storage.meta.strides))):
             raise Unsupported("writes to a tensor whose elements may share memory", Reason.ALIASING)
         value = _fit(value, alias.meta.type)
         for parent, step in reversed(alias.lineage()):
+            if step.history and with_grad:
+                step.history.value, self._changed[step.history] = value, None
             with_grad = with_grad and not step.detaches
             changes_version = changes_version and not step.hides_writes
             value = self._write_through(step, self.read(parent), value)
@@ -280,8 +310,32 @@ class Tracer:
         return update
 
 
+def _rule_of(
+    backward: OwnBackward, forward: dict[Slot, Value]
+) -> tuple[Program, list[Callable[[Tracer], Value]]]:
+    """A program from the cotangents and these values of forward to the gradients, and what else it takes."""
+    borrowed: list[Callable[[Tracer], Value]] = []
+    tracer = Tracer(borrowed=borrowed)
+    slots = {Slot(index): tracer.input(meta) for index, meta in enumerate(backward.results.values())}
+    given = {slot: tracer.builder.input(value.type) for slot, value in forward.items()}
+    slots |= {slot: tracer.fresh(given[source], meta) for slot, (source, meta) in backward.read.items()}
+    try:
+        for call in backward.calls:
+            tracer._apply(call, slots, False)
+    except Unsupported as cause:
+        raise Unsupported(f"in its backward: {cause.detail}", cause.reason) from None
+    gradients = (
+        P.restated_as(tracer.read(slots[gradient].alias), given[receiver].shape)
+        for receiver, gradient in backward.gradients.items()
+    )
+    return tracer.builder.finish(gradients), borrowed
+
+
 def _refuse_gradient_into_detached(alias: Alias, after: TensorMeta) -> None:
-    detached = any(step.op is torch.ops.aten.detach.default for _, step in alias.lineage())
+    steps = itertools.takewhile(
+        lambda step: not step.history, (step for _, step in reversed(alias.lineage()))
+    )
+    detached = any(step.op is torch.ops.aten.detach.default for step in steps)
     if detached and after.requires_grad:
         raise Unsupported("gives a detached view a gradient history of its own", Reason.ALIASING)
 

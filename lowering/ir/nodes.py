@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 
-from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, hint, product
+from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, as_atom, hint, product
 
 Operand: TypeAlias = "Value | Expr | float"
 
@@ -59,6 +59,8 @@ class Recompute(enum.Enum):
     CHEAP = enum.auto()
     # All but those that leave the scope.
     ALL = enum.auto()
+    # Only views.
+    NONE = enum.auto()
 
 
 class Scope(NamedTuple):
@@ -154,8 +156,7 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        prim = self.prim
-        return prim.has_effect or (prim.holds_programs and any(x.has_effect for x in self.programs))
+        return self.prim.acts(self)
 
 
 @dataclass(eq=False)
@@ -173,6 +174,13 @@ class Program:
     @property
     def has_effect(self) -> bool:
         return any(node.has_effect for node in self.nodes)
+
+    @property
+    def found_symbols(self) -> tuple[str, ...]:
+        """The sizes that depend on data, in the order in which its nodes find them."""
+        atoms = (as_atom(size) for node in self.nodes for size in node.prim.found_sizes(node))
+        names = dict.fromkeys(atom.text for atom in atoms if atom and atom.op == "symbol")
+        return tuple(name for name in names if name not in self.symbols)
 
 
 class Kind(enum.Enum):
@@ -213,8 +221,6 @@ class Primitive:
     kind: ClassVar[Kind]
     # Whether two calls on the same operands may share one result.
     shareable: ClassVar[bool] = True
-    # Whether its nodes run even if their results are unused, and in their order among such nodes.
-    has_effect: ClassVar[bool] = False
     # Whether some of its parameters are programs.
     holds_programs: ClassVar[bool] = False
 
@@ -247,12 +253,24 @@ class Primitive:
         """The operands and results that gradients may flow between."""
         return node.inputs, node.outputs
 
+    def acts(self, node: Node) -> bool:
+        """Whether a node has an effect: it runs even if nothing uses it, in its order among such nodes."""
+        return False
+
+    def is_repeatable(self, node: Node) -> bool:
+        """Whether backward can run a node again, and get the same results."""
+        return not self.acts(node)
+
+    def found_sizes(self, node: Node) -> Sequence[Size]:
+        """The sizes that are known only once a node has run. Such a node has an effect."""
+        return ()
+
     def fold(self, *operands: Any, **params: Any) -> Value | None:
         """A simpler value that is equal and has the same gradients."""
         return None
 
-    def fold_values(self, *operands: Any, **params: Any) -> Value | None:
-        """A simpler value that is equal, for use once gradients have been derived."""
+    def fold_values(self, *operands: Any, **params: Any) -> Value | tuple[Value, ...] | None:
+        """Simpler values that are equal, for use once gradients have been derived."""
         return None
 
     def prune(self, node: Node, needed: Container[Value]) -> None:
@@ -294,10 +312,10 @@ class Builder:
         key = (prim, *operands, *params, *settings)
         if key in self._known:
             return self._known[key]
-        simpler = prim.fold(*operands, **params)
+        simpler: Value | tuple[Value, ...] | None = prim.fold(*operands, **params)
         if simpler is None and self.values_only:
             simpler = prim.fold_values(*operands, **params)
-        outputs = (simpler,) if simpler else self.append(prim, operands, params)
+        outputs = (simpler,) if isinstance(simpler, Value) else simpler or self.append(prim, operands, params)
         if prim.shareable:
             self._known[key] = outputs
         return outputs
@@ -331,7 +349,7 @@ def result_types(node: Node) -> list[TensorType]:
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     needed, live = set(outputs), []
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs) or node.has_effect:
+        if not needed.isdisjoint(node.outputs) or node.prim.acts(node):
             if node.prim.holds_programs:
                 node.prim.prune(node, needed)
             needed.update(node.inputs)

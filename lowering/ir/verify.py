@@ -7,7 +7,7 @@ from fusionbackend.lowering.symbolic.sizes import symbols_of
 def verify(program: Program, outer_symbols: frozenset[str] = frozenset()) -> None:
     """Raise `IRError` unless each value is defined once, before its uses, with the type its rule gives."""
     defined = set(program.inputs)
-    symbols = outer_symbols.union(program.symbols)
+    symbols = outer_symbols.union(program.symbols, program.found_symbols)
 
     require(all(value.node is None for value in program.inputs), "an input is also computed")
     for node in program.nodes:

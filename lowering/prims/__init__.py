@@ -2,6 +2,7 @@
 
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
 from fusionbackend.lowering.prims.effects import assertion, assumption
+from fusionbackend.lowering.prims.foreign import foreign, generator_state, require_zero, wait
 from fusionbackend.lowering.prims.indexing import coordinates_along, gather, order, pick, scatter, take_along
 from fusionbackend.lowering.prims.linalg import (
     convolution,
@@ -11,7 +12,7 @@ from fusionbackend.lowering.prims.linalg import (
     write_rows,
 )
 from fusionbackend.lowering.prims.movement import cat, copy, flip, pad, splice, transfer
-from fusionbackend.lowering.prims.nested import call, custom_gradient
+from fusionbackend.lowering.prims.nested import branch, call, custom_gradient, routine, with_gradient_rule
 from fusionbackend.lowering.prims.pointwise import (
     Pointwise,
     abs,

@@ -40,6 +40,9 @@ class Attention(Primitive):
     def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
         return node.inputs, node.outputs[:1]
 
+    def is_repeatable(self, node: Node) -> bool:
+        return not node.params["dropout"]
+
     def vjp(self, primal: Primal, g: Value, *_: None, **settings: Any) -> list[Value | None]:
         bias_gradient = any(primal.needs[3:])
         if bias_gradient and settings["kernel"] != "efficient":

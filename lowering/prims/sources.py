@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.ir import Builder, Kind, Operand, Primitive, TensorType, Value, require
+from fusionbackend.lowering.ir import Builder, Kind, Node, Operand, Primitive, TensorType, Value, require
 from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.prims.philox import philox_uniform
 from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size
@@ -95,6 +95,9 @@ class Uninitialised(Primitive):
     def reference(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 
+    def is_repeatable(self, node: Node) -> bool:
+        return False
+
 
 class Seed(Primitive):
     """A draw from torch's generator. A program shares one for each device."""
@@ -106,6 +109,9 @@ class Seed(Primitive):
 
     def reference(self, device: torch.device) -> torch.Tensor:
         return torch.randint(2**63 - 1, (), device=device)
+
+    def is_repeatable(self, node: Node) -> bool:
+        return False
 
 
 class Uniform(Primitive):

@@ -8,7 +8,7 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
-from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize, row_major_strides
+from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize, nonnegative, row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, product
 from fusionbackend.lowering.symbolic.strides import reshape_groups, reshaped_strides
 from fusionbackend.lowering.unsupported import Reason, Unsupported
@@ -196,8 +196,9 @@ class Narrow(View):
         return super().__call__(x, dim=dim, start=start, size=size, step=step)
 
     def infer(self, x: TensorType, dim: int, start: Size, size: Size, step: Size) -> TensorType:
-        last = hint(start) + (hint(size) - 1) * hint(step)
-        require(hint(size) == 0 or (hint(start) >= 0 and last < hint(x.shape[dim])), "out of range")
+        beyond = start + (size - 1) * step - x.shape[dim]
+        is_outside = nonnegative(size - 1) and (nonnegative(-start - 1) or nonnegative(beyond))
+        require(not is_outside, "out of range")
         return x.with_shape(replaced(x.shape, dim, size))
 
     def reference(self, x: torch.Tensor, dim: int, start: int, size: int, step: int) -> torch.Tensor:

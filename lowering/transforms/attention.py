@@ -18,7 +18,7 @@ from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.masks import HIDDEN, Element, MaskProof, laid_out, prove_mask
 
 # What a check may not compute: it would be slow, or would draw other numbers than the program.
-_NOT_IN_CHECKS = (P.matmul, P.attention, P.convolution, P.seed)
+_NOT_IN_CHECKS = (P.matmul, P.attention, P.convolution, P.seed, P.foreign, P.wait, P.call, P.branch)
 
 
 def rewrite_attention(program: Program, context: Context) -> Program:
@@ -45,8 +45,11 @@ class _Rewriter(Rewriter):
         self._may_assume = may_assume
         self._proofs: dict[tuple[Value, Shape], MaskProof | None] = {}
         self._costly: set[Value] = set()
+        has_found_sizes = False
         for node in program.nodes:
-            if node.prim in _NOT_IN_CHECKS or not self._costly.isdisjoint(node.inputs):
+            # A check runs first, and so cannot know a size that the program finds.
+            has_found_sizes = has_found_sizes or bool(node.prim.found_sizes(node))
+            if has_found_sizes or node.prim in _NOT_IN_CHECKS or not self._costly.isdisjoint(node.inputs):
                 self._costly.update(node.outputs)
 
     def attention(self, node: Node, is_alternative: bool) -> Sequence[Value] | None:

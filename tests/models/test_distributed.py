@@ -18,12 +18,28 @@ def torchrun(ranks, *arguments, script=SCRIPT, **variables):
 
 
 def test_two_gloo_ranks_match_eager(tmp_path):
-    text = torchrun(2, CUDA_VISIBLE_DEVICES="", FUSIONBACKEND_REPORT=str(tmp_path / "report.json"))
+    text = torchrun(
+        2,
+        "--strategies",
+        "ddp",
+        "fsdp",
+        "tp",
+        CUDA_VISIBLE_DEVICES="",
+        FUSIONBACKEND_REPORT=str(tmp_path / "report.json"),
+    )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["report.rank0.json", "report.rank1.json"]
-    assert all(f"{name}: matches eager" in text for name in ("ddp", "fsdp", "tp"))
-    assert "ddp: fallbacks: none" in text
-    assert "fsdp: fallbacks: none" in text
-    assert re.search("tp: fallbacks: .*DTensor", text)
+    for name in ("ddp", "fsdp", "tp"):
+        assert f"{name}: matches eager" in text and f"{name}: fallbacks: none" in text
+
+
+def test_a_torchtitan_block_compiles_whole_on_a_mesh_of_two_by_two():
+    text = torchrun(4, "--strategies", "titan", CUDA_VISIBLE_DEVICES="", FUSIONBACKEND_STRICT="1")
+    assert "titan: matches eager" in text and "titan: fallbacks: none" in text
+
+
+def test_dtensors_and_collectives_match_eager():
+    text = torchrun(2, script=Path(__file__).with_name("on_each_rank.py"), CUDA_VISIBLE_DEVICES="")
+    assert text.count("all agree") == 2
 
 
 UNEDITED = """
@@ -52,3 +68,9 @@ def test_nccl_with_cuda_graphs_and_the_cache(tmp_path):
     rows = [tuple(map(int, row)) for row in re.findall(r"(\d+) passes, (\d+) cached, (\d+) graph", text)]
     assert [replays > 0 for _, _, replays in rows] == [True] * 3
     assert rows[2][0] == rows[2][1]
+
+
+@pytest.mark.gpu
+def test_nccl_with_dtensors():
+    assert "titan: matches eager" in torchrun(1, "--strategies", "titan", FUSIONBACKEND_STRICT="1")
+    assert "all agree" in torchrun(1, script=Path(__file__).with_name("on_each_rank.py"))
