@@ -22,7 +22,10 @@ def chain_to(
 
 def base_of(value: Value, *through: Primitive | Kind) -> Value:
     """What `value` is a view of, or else what it was made from by these."""
-    return chain_to(value, *through or [Kind.VIEW])[0]
+    through = through or (Kind.VIEW,)
+    while value.node and (value.node.prim.kind in through or value.node.prim in through):
+        value = value.node.inputs[0]
+    return value
 
 
 def operand_of(value: Value, prim: Primitive) -> Value | None:
@@ -43,7 +46,8 @@ class Uses(dict[Value, list[Node]]):
         for node in program.nodes:
             for operand in dict.fromkeys(node.inputs):
                 self[operand].append(node)
-            self.update((result, []) for result in node.outputs)
+            for result in node.outputs:
+                self[result] = []
         self.returned = set(program.outputs)
 
     def is_single(self, value: Value) -> bool:

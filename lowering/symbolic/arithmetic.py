@@ -89,6 +89,7 @@ def nonnegative(size: Size) -> bool:
     return floor is not None and floor >= 0
 
 
+@memoised
 def within(index: Size, extent: Size) -> bool:
     return nonnegative(index) and nonnegative(extent - 1 - index)
 

@@ -69,10 +69,10 @@ class Expr:
         raise TypeError(f"the truth of {self} is not known at compile time")
 
     def __add__(self, other: Size) -> Size:
-        return _add(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _add(self, other) if isinstance(other, Size) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        return _multiply(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _multiply(self, other) if isinstance(other, Size) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -157,14 +157,11 @@ def is_index(size: Size) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return from_terms(term for size in sizes for term in terms_of(size))
+    return from_terms([term for size in sizes for term in terms_of(size)])
 
 
 def atoms_of(size: Size) -> Iterator[Atom]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
-from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, memoised, total
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, memoised
 
 
 def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
@@ -26,6 +26,7 @@ def same_layout(shape: Shape, a: Shape, b: Shape) -> bool:
     return 0 in shape or all(size == 1 or p == q for size, p, q in zip(shape, a, b, strict=True))
 
 
+@memoised
 def densified(shape: Shape, strides: Shape) -> Shape:
     """The strides of a gapless tensor that is ordered like the given one."""
     dense = dense_strides(shape, memory_order(shape, strides))
@@ -38,7 +39,7 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 def extent(shape: Shape, strides: Shape) -> Size:
     """How many elements lie from the first to the last."""
-    return 0 if 0 in shape else 1 + total((size - 1) * stride for size, stride in zip(shape, strides))
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def may_overlap(shape: Shape, strides: Shape) -> bool:

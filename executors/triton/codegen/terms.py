@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION, compute_dtype
-from fusionbackend.lowering.symbolic.arithmetic import comparison_margin, linear_form, nonnegative
+from fusionbackend.lowering.symbolic.arithmetic import comparison_margin, linear_form, nonnegative, within
 from fusionbackend.lowering.symbolic.sizes import Expr, Size, index_symbol, symbols_of
 
 ROW, COLUMN = "x", "r"
@@ -35,7 +35,7 @@ class Term:
     on_rows: bool
     on_columns: bool
     # How many passes over a row must finish before it can be computed.
-    level: int
+    level: int = 0
 
 
 REDUCTIONS = ("sum", "amax", "amin", "softmax_stats")
@@ -58,21 +58,19 @@ class Terms:
         indices: Iterable[Size] = (),
     ) -> Term:
         """`indices` are the index expressions inside `data`."""
-        names = {name for index in indices for name in symbols_of(index)}
-        args = (*args, *(self.indirect[name] for name in sorted(names) if name in self.indirect))
+        names, args = {name for index in indices for name in symbols_of(index)}, tuple(args)
+        if self.indirect:
+            args += tuple(self.indirect[name] for name in sorted(names & self.indirect.keys()))
         key = (op, args, dtype, repr(data) if op == "constant" else data)
         if key not in self._known:
-            reduces = op in REDUCTIONS
-            self._known[key] = Term(
-                op,
-                args,
-                dtype,
-                data,
-                serial=len(self._known),
-                on_rows=ROW in names or any(arg.on_rows for arg in args),
-                on_columns=not reduces and (COLUMN in names or any(arg.on_columns for arg in args)),
-                level=max((arg.level for arg in args), default=0) + reduces,
-            )
+            term = Term(op, args, dtype, data, len(self._known), ROW in names, COLUMN in names)
+            for arg in args:
+                term.on_rows |= arg.on_rows
+                term.on_columns |= arg.on_columns
+                term.level = max(term.level, arg.level)
+            if op in REDUCTIONS:
+                term.on_columns, term.level = False, term.level + 1
+            self._known[key] = term
         return self._known[key]
 
     def constant(self, value: Any, dtype: torch.dtype) -> Term:
@@ -95,7 +93,7 @@ class Terms:
     def coordinate(self, index: Term, size: Size, guards: Iterable[Term]) -> Size:
         """An index from data as a coordinate, which is checked wherever all `guards` hold."""
         known = self._as_index(index)
-        if known is not None and nonnegative(known) and nonnegative(size - 1 - known):
+        if known is not None and within(known, size):
             return known
         checked = self.make("checked", (index, *guards), torch.int64, size)
         if checked not in self._symbols:
