@@ -238,6 +238,7 @@ def power_of_two(size: Size, at_least: int) -> Size:
     return compound("pow2", size, at_least, at_least)
 
 
+@memoised
 def comparison_margin(op: str, a: Size, b: Size) -> Size | None:
     """What is non-negative exactly where the comparison named `op` holds."""
     return {"ge": a - b, "gt": a - b - 1, "le": b - a, "lt": b - a - 1}.get(op)

@@ -99,11 +99,13 @@ def symbol(name: str, hint: int, low: int | None = 0) -> Expr:
     return of_atom(Atom("symbol", (), name, hint, low))
 
 
+@memoised
 def index_symbol(name: str, extent: Size) -> Expr:
     """An index that runs from 0 to `extent - 1` inside a kernel."""
     return of_atom(Atom("symbol", (), name, 0, 0, extent - 1, is_index=True))
 
 
+@memoised
 def of_atom(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
 
