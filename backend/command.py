@@ -1,7 +1,5 @@
 """The `fusionbackend` command."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import os
@@ -45,10 +43,8 @@ def _trial(name: str) -> str | None:
     def function(x: torch.Tensor) -> torch.Tensor:
         return F.scaled_dot_product_attention(x, x, x) * 2
 
-    on_gpu = torch.cuda.is_available()
-    x = torch.randn(1, 2, 64, 64, device="cuda" if on_gpu else "cpu").to(
-        torch.bfloat16 if on_gpu else torch.float32
-    )
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    x = torch.randn(1, 2, 64, 64, device=device).to(dtype)
     options: dict[str, Any] = {"executors": name, "strict": True, "disable": False}
     try:
         compiled = torch.compile(function, backend="fusionbackend", options=options)

@@ -4,8 +4,6 @@ cuBLAS and cuDNN clear a few bytes before most calls. In a graph, one kernel fol
 whereas a memset between them costs about 5 microseconds.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from collections.abc import Callable
@@ -70,10 +68,8 @@ def replace_memsets(graph: Any, device: int) -> None:
         count = memset.width * memset.elementSize
         if memset.value or memset.height > 1 or not 0 < count <= _LARGEST_BYTES:
             continue
-        earlier, launch = (
-            _nodes(driver.cuGraphNodeGetDependencies, node),
-            _clearing(int(memset.dst), count, device),
-        )
+        earlier = _nodes(driver.cuGraphNodeGetDependencies, node)
+        launch = _clearing(int(memset.dst), count, device)
         (kernel,) = checked(driver.cuGraphAddKernelNode(graph, earlier, len(earlier), launch))
         for later in _nodes(driver.cuGraphNodeGetDependentNodes, node):
             checked(add_edges(graph, [kernel], [later], None, 1))

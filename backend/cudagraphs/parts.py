@@ -1,7 +1,5 @@
 """Cuts a plan into the parts that become graphs, and lays out each one's temporaries."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections import Counter

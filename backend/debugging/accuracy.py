@@ -1,10 +1,8 @@
 """Runs a function compiled, in eager and in float64, and tells rounding from a fault."""
 
-from __future__ import annotations
-
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,13 +76,10 @@ def copy_of(value: Any) -> Any:
     return with_strides(source.clone(), source.stride())
 
 
-@contextlib.contextmanager
-def random_state_kept(values: Sequence[Any]) -> Iterator[None]:
+def random_state_kept(values: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     gpus = {x.device.index for x in leaves(list(values), Tensor) if x.is_cuda}
-    with torch.random.fork_rng(
-        sorted(gpus) or range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    ):
-        yield
+    devices = sorted(gpus) or range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    return torch.random.fork_rng(devices)
 
 
 class _Fresh(torch.autograd.Function):
@@ -138,7 +133,7 @@ def compare(
         with torch.enable_grad():
             wide = [mode.widened(x) for x in inputs]
         exact = results_of(in_float64, wide, cotangents)
-    sizes = [_size(x) / math.sqrt(max(x.numel(), 1)) for x in exact.values() if _is_float(x)]
+    sizes = [finite_norm(x) / math.sqrt(max(x.numel(), 1)) for x in exact.values() if _is_float(x)]
     # A gradient that is zero in exact arithmetic is all rounding, of terms as large as the other gradients'.
     floor = 0.01 * max(sizes, default=0) * (cotangents is not None)
     # Sums of float32 terms in another order differ by many roundings.
@@ -152,7 +147,7 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _size(x: Tensor) -> float:
+def finite_norm(x: Tensor) -> float:
     return float(x.detach().double().nan_to_num(0, 0, 0).norm())
 
 
@@ -171,8 +166,8 @@ def _difference(label: str, ours: Any, eager: Any, exact: Any, tolerance: float,
     ours, eager, exact = (x.double().where(finite, 0) for x in (ours, eager, exact))
     floor *= math.sqrt(exact.numel())
     is_fault = error_ratio(ours, eager, exact, tolerance, tolerance * floor) > MAX_ERROR_RATIO
-    size = max(_size(exact), floor, 1e-300)
-    return Difference(label, _size(ours - exact) / size, _size(eager - exact) / size, is_fault)
+    size = max(finite_norm(exact), floor, 1e-300)
+    return Difference(label, finite_norm(ours - exact) / size, finite_norm(eager - exact) / size, is_fault)
 
 
 def worst(differences: Sequence[Difference]) -> Difference | None:
@@ -189,10 +184,8 @@ def cotangents_for(function: Function, inputs: Sequence[Any]) -> Cotangents:
 
 def is_random(function: Function, inputs: Sequence[Any]) -> bool:
     def state() -> list[Tensor]:
-        return [
-            torch.get_rng_state(),
-            *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()),
-        ]
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [torch.get_rng_state(), *on_gpus]
 
     with random_state_kept([]):
         before = state()

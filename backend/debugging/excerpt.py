@@ -1,7 +1,5 @@
 """Some nodes of a Dynamo graph as the source of a plain function, for repros and for narrowing a fault."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -27,12 +25,12 @@ class Excerpt:
     """`function(*inputs)` returns the results that later nodes use. Sizes in it are constants."""
 
     source: str
-    inputs: list[fx.Node]
+    # Real tensors, or Dynamo's examples where there are none.
+    inputs: list[torch.Tensor]
 
     def load(self) -> Callable[..., Any]:
-        return load_source(
-            self.source, "function", {"__name__": __name__, "operator": operator, "torch": torch}
-        )
+        namespace = {"__name__": __name__, "operator": operator, "torch": torch}
+        return load_source(self.source, "function", namespace)
 
 
 def excerpt_of(
@@ -51,7 +49,7 @@ def excerpt_of(
     used = {other: None for node in inside for other in node.all_input_nodes if other not in inside}
     inputs = [node for node in used if isinstance(values[node], torch.Tensor)]
     names = {node: f"x{index}" for index, node in enumerate(inputs)}
-    lines, context = [], ""
+    lines, context = [f"def function({', '.join(names.values())}):"], ""
     for node in (node for node in modes if node in inside):
         if (wanted := _context(modes[node])) != context:
             context = wanted
@@ -61,14 +59,10 @@ def excerpt_of(
         )
         names[node] = f"t{len(names) - len(inputs)}"
         lines.append(f"    {names[node]} = {_call(node, args, kwargs)}  # {format_origin(origin_of(node))}")
-    is_result = [node for node in inside if isinstance(values[node], torch.Tensor)]
-    results = [
-        names[node] for node in is_result if not node.users or any(user not in inside for user in node.users)
-    ]
-    body = [*lines, f"return [{', '.join(results)}]"]
-    return Excerpt(
-        "\n    ".join([f"def function({', '.join(map(names.__getitem__, inputs))}):", *body]) + "\n", inputs
-    )
+    leaving = (node for node in inside if not node.users or any(user not in inside for user in node.users))
+    results = [names[node] for node in leaving if isinstance(values[node], torch.Tensor)]
+    lines.append(f"return [{', '.join(results)}]")
+    return Excerpt("\n    ".join(lines) + "\n", [values[node] for node in inputs])
 
 
 class _Name(str):

@@ -1,7 +1,5 @@
 """One subgraph's nodes as things to run alone: for repros, and to find the op at which a fault starts."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -38,13 +36,9 @@ class Inspector:
     def values_at_start(self, arguments: Sequence[Any]) -> Values:
         """Real inputs and numbers, and Dynamo's examples for the rest."""
         subgraph = self._subgraph
-        floats, sizes = (
-            arguments[len(subgraph.inputs) :][: len(subgraph.floats)],
-            arguments[len(subgraph.inputs) + len(subgraph.floats) :],
-        )
-        symbols = dict(zip(self._symbols, sizes)) | {
-            name: x.item() for name, x in zip(subgraph.floats, floats)
-        }
+        scalars = arguments[len(subgraph.inputs) :]
+        floats = {name: x.item() for name, x in zip(subgraph.floats, scalars)}
+        symbols = dict(zip(self._symbols, scalars[len(subgraph.floats) :])) | floats
         values = self.examples() | dict(zip(subgraph.inputs, arguments))
         numbers = (node for node in values if node not in self._modes and node not in subgraph.inputs)
         return values | {node: scalar_value(values[node], symbols) for node in numbers}
@@ -63,22 +57,18 @@ class Inspector:
         )
 
     def nodes_of(self, region: Region) -> list[fx.Node]:
-        origins = {(n.origin.op, n.origin.file, n.origin.line, n.origin.module) for n in region.nodes}
-        key = operator.attrgetter("op", "file", "line", "module")
-        return [node for node in self.nodes if key(origin_of(node)) in origins and not self._is_item(node)]
+        origins = {node.origin for node in region.nodes}
+        return [node for node in self.nodes if origin_of(node) in origins and not self._is_item(node)]
 
     def write_repro(self, detail: str, nodes: Sequence[fx.Node], values: Values) -> str:
-        excerpt = self._excerpt(nodes, values)
-        return str(
-            write_repro(f"{self._name}{detail}", excerpt, [values[x] for x in excerpt.inputs], self._options)
-        )
+        return str(write_repro(self._name + detail, excerpt_of(nodes, self._modes, values), self._options))
 
     def first_wrong_alone(
         self, nodes: Sequence[fx.Node], values: Values, backward: bool, backend: Callable[..., Any]
     ) -> tuple[fx.Node, accuracy.Difference] | None:
         """The first node, in the order of the pass, that is wrong when it is compiled by itself."""
         for node, excerpt in self._distinct(list(reversed(nodes)) if backward else nodes, values):
-            function, inputs = excerpt.load(), [values[x] for x in excerpt.inputs]
+            function, inputs = excerpt.load(), excerpt.inputs
             if accuracy.is_random(function, inputs):
                 continue
             cotangents = accuracy.cotangents_for(function, inputs) if backward else None
@@ -91,18 +81,12 @@ class Inspector:
     def _distinct(self, nodes: Sequence[fx.Node], values: Values) -> Iterator[tuple[fx.Node, Excerpt]]:
         seen = set()
         for node in (node for node in nodes if not self._is_item(node)):
-            excerpt = self._excerpt([node], values)
-            layouts = [
-                (x.shape, x.stride(), x.dtype, x.requires_grad)
-                for x in map(values.__getitem__, excerpt.inputs)
-            ]
+            excerpt = excerpt_of([node], self._modes, values)
+            layouts = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in excerpt.inputs]
             key = (tuple(line.partition("  # ")[0] for line in excerpt.source.splitlines()), *layouts)
             if key not in seen:
                 seen.add(key)
                 yield node, excerpt
-
-    def _excerpt(self, nodes: Sequence[fx.Node], values: Values) -> Excerpt:
-        return excerpt_of(nodes, self._modes, values)
 
     def _is_item(self, node: fx.Node) -> bool:
         source = node.args[0] if node.target is operator.getitem else None

@@ -1,7 +1,5 @@
 """Watches a pass step by step, to time its regions or to find the first one that is wrong."""
 
-from __future__ import annotations
-
 import abc
 import time
 from collections.abc import Sequence
@@ -10,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusionbackend.debugging.accuracy import copy_of, random_state_kept
+from fusionbackend.debugging.accuracy import copy_of, finite_norm, random_state_kept
 from fusionbackend.executors import CompiledPass, Region, compile_pass
 from fusionbackend.executors.planning.rescue import as_program
 from fusionbackend.executors.planning.writer import Attempt
@@ -67,9 +65,8 @@ class Timer(Observer):
         if plan.gpu:
             torch.cuda.synchronize(plan.gpu)
         for row, step, begin, end in zip(watched.rows, plan.steps, marks[::2], marks[1::2]):
-            row.microseconds = (row.microseconds or 0) + 1e3 * (
-                begin.elapsed_time(end) if plan.gpu else 1e3 * (end - begin)
-            )
+            milliseconds = begin.elapsed_time(end) if plan.gpu else 1e3 * (end - begin)
+            row.microseconds = (row.microseconds or 0) + 1e3 * milliseconds
             self._bytes[id(row)] = self._bytes.get(id(row), 0) + evaluate(step.moved_bytes, sizes)
             row.gigabytes_per_second = self._bytes[id(row)] / max(row.microseconds, 1e-3) / 1e3
         return outputs
@@ -121,6 +118,4 @@ def _is_close(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
     got, want = got.double(), want.double()
     if not torch.equal(got.isfinite(), want.isfinite()):
         return False
-    return bool(
-        (got - want).nan_to_num(0, 0, 0).norm() <= tolerance * want.nan_to_num(0, 0, 0).norm() + 1e-30
-    )
+    return finite_norm(got - want) <= tolerance * finite_norm(want) + 1e-30

@@ -1,7 +1,5 @@
 """Writes a standalone script for an excerpt. It describes the inputs, and saves them only if asked."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings
@@ -22,16 +20,15 @@ _HEADER = '''"""Checks one function, forward and backward, against eager. --time
 '''
 
 
-def write_repro(name: str, excerpt: Excerpt, inputs: Sequence[torch.Tensor], options: Options) -> Path:
-    """`inputs` are real tensors, or Dynamo's examples where there are none."""
+def write_repro(name: str, excerpt: Excerpt, options: Options) -> Path:
+    inputs = excerpt.inputs
     folder = options.repro or options.cache_dir / "repros"
     path = folder / f"process{os.getpid()}_{re.sub(r'[^A-Za-z0-9_]+', '_', name)[:120]}.py"
     homes = list(map(torch_internals.storage_identity, inputs))
     lines = [f"    Input({_layout(x, homes.index(home))}{_contents(x)})," for x, home in zip(inputs, homes)]
     modules = extend.importable_modules()
-    imports = [f"import {module}" for module in (*IMPORTS, "sys")] + [
-        "from fusionbackend.repro import Input, main"
-    ]
+    imports = [f"import {module}" for module in (*IMPORTS, "sys")]
+    imports.append("from fusionbackend.repro import Input, main")
     imports += [f"sys.path.append({str(home)!a})\nimport {module}" for module, home in modules.items()]
     data = path.with_suffix(".safetensors")
     has_data = options.repro_tensors and _save(inputs, data)
@@ -86,13 +83,8 @@ def _save(inputs: Sequence[torch.Tensor], path: Path) -> bool:
         from safetensors.torch import save_file
 
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(
-            {
-                str(i): x.detach().cpu().clone(memory_format=torch.contiguous_format)
-                for i, x in enumerate(inputs)
-            },
-            path,
-        )
+        copies = (x.detach().cpu().clone(memory_format=torch.contiguous_format) for x in inputs)
+        save_file({str(i): x for i, x in enumerate(copies)}, path)
     except Exception as error:
         warnings.warn(f"fusionbackend could not save a repro's tensors: {error}", stacklevel=2)
         return False

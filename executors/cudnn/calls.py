@@ -48,7 +48,8 @@ class AttentionCall:
 
     def problem(self, tensors: dict[str, Tensor]) -> graphs.Problem:
         scale = tensors["q"].shape[3] ** -0.5 if self.scale is None else self.scale
-        return graphs.describe(tensors, self.device, self.dropout, self.causal, self.window, scale)
+        layouts = tuple((name, graphs.Layout(x.shape, x.stride(), x.dtype)) for name, x in tensors.items())
+        return graphs.Problem(layouts, self.device, self.dropout, self.causal, self.window, scale)
 
     def forward_tensors(self, results: Sequence[Any], *operands: Tensor) -> dict[str, Tensor]:
         return self._inputs(operands, results[2]) | {"o": results[0], "stats": results[1]}

@@ -15,9 +15,8 @@ from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.unfused import UnfusedExecutor
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program
+from fusionbackend.lowering.ir import Node, Program, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.prims.cudnn_faults import is_blackwell, known_fault
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
@@ -95,16 +94,12 @@ class CudnnExecutor(UnfusedExecutor):
             return "torch's settings rule it out"
         if why := _distrust(node):
             return why
-        has_bias = "bias" in node.params["extras"]
         # Eager passes cuDNN over when the bias needs a gradient.
-        call = dataclasses.replace(
-            _call_for(node), bias_gradient=has_bias and node.params["kernel"] != "cudnn"
-        )
+        bias_gradient = "bias" in node.params["extras"] and node.params["kernel"] != "cudnn"
+        call = dataclasses.replace(_call_for(node), bias_gradient=bias_gradient)
         if "key_lengths" in call.extras and "query_lengths" not in call.extras:
-            call, extras = (
-                dataclasses.replace(call, extras=(*call.extras, "query_lengths")),
-                [*extras, extras[-1]],
-            )
+            call = dataclasses.replace(call, extras=(*call.extras, "query_lengths"))
+            extras.append(extras[-1])
         return _ask_cudnn(call, tuple((tuple(map(hint, x.shape)), x.dtype) for x in (q, k, v, *extras)))
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:

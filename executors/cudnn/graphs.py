@@ -133,11 +133,6 @@ def plan_for(problem: Problem, cache: Cache) -> tuple[Any, int]:
     return graph, graph.get_workspace_size()
 
 
-def describe(tensors: Mapping[str, torch.Tensor], *settings: Any) -> Problem:
-    layouts = tuple((name, Layout(x.shape, x.stride(), x.dtype)) for name, x in tensors.items())
-    return Problem(layouts, *settings)
-
-
 def execute(problem: Problem, tensors: Mapping[str, torch.Tensor], cache: Cache) -> None:
     graph, workspace_bytes = plan_for(problem, cache)
     workspace = tensors["q"].new_empty(workspace_bytes, dtype=torch.uint8)

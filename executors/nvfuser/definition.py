@@ -107,22 +107,18 @@ class DefinitionWriter:
 
     def _argument(self, scalar: Size | Value, dtype: torch.dtype) -> str:
         """Converted on the host, since nvFuser fails on a cast of a scalar."""
-        key = (
-            scalar,
-            torch.float64 if dtype.is_floating_point else torch.bool if dtype is torch.bool else torch.int64,
-        )
+        wide = torch.float64 if dtype.is_floating_point else dtype if dtype is torch.bool else torch.int64
+        key = (scalar, wide)
         if key not in self._scalars:
-            self._scalars[key] = self._fresh(f"fd.define_scalar(dtype={DATA_TYPES[key[1]]})")
+            self._scalars[key] = self._fresh(f"fd.define_scalar(dtype={DATA_TYPES[wide]})")
         return self._scalars[key]
 
     def _size(self, size: Size) -> str:
         if isinstance(size, int):
             return str(size)
-        return (
-            self._op("size", *self._extents[size])
-            if size in self._extents
-            else self._argument(size, torch.int64)
-        )
+        if size in self._extents:
+            return self._op("size", *self._extents[size])
+        return self._argument(size, torch.int64)
 
     def _sizes(self, sizes: Sequence[Size]) -> str:
         return f"[{', '.join(map(self._size, sizes))}]"
@@ -162,9 +158,8 @@ class DefinitionWriter:
             return self._cast(self._settled(cast.inputs[0]), value.dtype)
         return self._op("segment_set", self._tensor(value))
 
-    def _stretched(self, name: str, shape: Shape, dims: Sequence[int] | None = None) -> str:
-        dims = range(len(shape)) if dims is None else dims
-        return self._op("broadcast_in_dim", name, self._sizes(shape), list(dims))
+    def _stretched(self, name: str, shape: Shape) -> str:
+        return self._op("broadcast_in_dim", name, self._sizes(shape), list(range(len(shape))))
 
     def _pointwise(self, node: Node) -> str:
         name, dtype = node.prim.name, node.output.dtype

@@ -1,7 +1,5 @@
 """A region for nvFuser, which cuts it into kernels by its own rules."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -72,14 +70,13 @@ class FusionRegion(Region):
         self.executor = executor
         self.roots = roots
         self.placement = placement
-        self._nodes = ancestry(roots, placement.buffers)
-        made = {value for node in self._nodes for value in node.outputs}
-        self.reads = {x: None for node in self._nodes for x in node.inputs if x not in made}
-        self.name = name_after_ops(self._nodes)
+        made = {value for node in self.nodes for value in node.outputs}
+        self.reads = {x: None for node in self.nodes for x in node.inputs if x not in made}
+        self.name = name_after_ops(self.nodes)
 
-    @property
+    @functools.cached_property
     def nodes(self) -> Sequence[Node]:
-        return self._nodes
+        return ancestry(self.roots, self.placement.buffers)
 
     @property
     def source(self) -> str | None:
@@ -105,11 +102,9 @@ class FusionRegion(Region):
     def generate(self, needed: Collection[Value]) -> None:
         buffers = self.placement.buffers
         # Views of the inputs are taken outside, where they cost nvFuser no reshape or slice.
-        outside: dict[Value, tuple[Value, Strided]] = {}
-        for value in self.reads:
-            outside[value] = (value, Strided(value.shape, buffers[value] or ()))
+        outside = {value: (value, Strided(value.shape, buffers[value] or ())) for value in self.reads}
         inner = []
-        for node in self._nodes:
+        for node in self.nodes:
             value = node.output
             is_view = node.prim.kind is Kind.VIEW and node.prim is not P.broadcast and node not in self.roots
             buffer, layout = outside.get(node.inputs[0], (None, None)) if is_view else (None, None)

@@ -7,8 +7,7 @@ slices of computed values. So slices are moved onto buffers, where they are plai
 from collections.abc import Set
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.ir.rewriting import rewrite
+from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
 from fusionbackend.lowering.symbolic.sizes import Size
 
 # How many ops a slice is moved past. Each is then computed once for every slice of it.

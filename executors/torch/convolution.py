@@ -7,9 +7,8 @@ from torch import Tensor
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.ir import Node, Program, Value
+from fusionbackend.lowering.ir import Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.rewriting import rewrite
 
 
 def is_for_cudnn(node: Node) -> bool:

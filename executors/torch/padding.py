@@ -5,10 +5,9 @@ from collections.abc import Sequence, Set
 from fusionbackend.executors.planning.layouts import natural_strides
 from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program, Value
+from fusionbackend.lowering.ir import Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import operand_of, unstretched
-from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
 _MULTIPLE = 8

@@ -1,7 +1,5 @@
 """Times the schedules near each kernel's default one, and keeps the fastest."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os
@@ -54,9 +52,8 @@ def tune(kernels: Sequence[Kernel], launcher_of: LauncherOf, cache: Cache) -> di
 def _key(kernel: Kernel) -> str:
     source = kernel.generated
     sizes = [hint(size) for size in (source.programs, *source.extents)]
-    return repr(
-        ("schedule", compiler.version(), torch.cuda.get_device_name(kernel.device), source.code, sizes)
-    )
+    card = torch.cuda.get_device_name(kernel.device)
+    return repr(("schedule", compiler.version(), card, source.code, sizes))
 
 
 def _without_assertions(source: KernelSource) -> KernelSource:

@@ -40,12 +40,9 @@ class TritonExecutor(Executor):
     def _device_type(self) -> str:
         return "cpu" if "TRITON_INTERPRET" in os.environ and compiler.is_interpreting() else "cuda"
 
-    def _gpu_of(self, program: Program) -> torch.device | None:
-        values = [*program.inputs, *(node.output for node in program.nodes)]
-        return next((value.device for value in values if value.device.type == "cuda"), None)
-
     def _processors(self, program: Program) -> int:
-        gpu = self._gpu_of(program)
+        values = [*program.inputs, *(node.output for node in program.nodes)]
+        gpu = next((value.device for value in values if value.device.type == "cuda"), None)
         on_gpu = gpu is not None and torch.cuda.is_available()
         return torch.cuda.get_device_properties(gpu).multi_processor_count if on_gpu else _ASSUMED_PROCESSORS
 
@@ -95,9 +92,7 @@ class TritonExecutor(Executor):
         return failures
 
     def tune(self, regions: Sequence[Region]) -> Mapping[Region, float]:
-        kernels = [
-            region for region in regions if isinstance(region, Kernel) and region.device.type == "cuda"
-        ]
+        kernels = [each for each in regions if isinstance(each, Kernel) and each.device.type == "cuda"]
         return autotune.tune(kernels, self.launcher, self.cache) if kernels else {}
 
     def launcher(self, generated: KernelSource, device: torch.device) -> Launcher:

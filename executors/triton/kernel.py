@@ -62,7 +62,7 @@ class Kernel(Region):
 
     @property
     def source(self) -> str | None:
-        return self.generated.text() if hasattr(self, "generated") else None
+        return self.generated.code.text(self.name) if hasattr(self, "generated") else None
 
     def _loads(self, domain: Domain) -> dict[tuple[Value, Size], None]:
         return {load: None for member in self.members for load in member.alone_in(domain).loads}
@@ -88,10 +88,7 @@ class Kernel(Region):
         stores = {store.buffer: store for m in self.members for store in m.alone_in(domain).stores}
         ours, theirs = self._loads(domain), later._loads(domain)
         handed_over = [(buffer, offset) for buffer, offset in theirs if buffer in stores]
-        if any(
-            (stores[buffer].mode, stores[buffer].offset) != ("store", offset)
-            for buffer, offset in handed_over
-        ):
+        if any((stores[buffer].mode, stores[buffer].offset) != ("store", at) for buffer, at in handed_over):
             return "the consumer reads elements that other threads compute"
         shared = size(ours.keys() & theirs.keys())
         is_worth_it = handed_over or tuning.share_enough(shared, min(size(ours), size(theirs)))
@@ -161,10 +158,8 @@ def _misfit(members: Sequence[Root], domain: Domain) -> str | None:
     strips = [member.node.params["strips"] for member in members if member.node.prim is P.strip_sums]
     reduces_rows = any(member.domain and member.node.prim is not P.strip_sums for member in members)
     counts = [domain.rows * domain.columns, *([domain.rows] if reduces_rows else [])]
-    if (
-        any(m.domain != domain if m.domain else m.count not in counts for m in members)
-        or len(set(strips)) > 1
-    ):
+    fit = (member.domain == domain if member.domain else member.count in counts for member in members)
+    if not all(fit) or len(set(strips)) > 1:
         return "their shapes differ"
     if strips and reduces_rows and not tuning.can_hold_row(domain.columns, len(strips)):
         return "the row and its column sums do not fit in registers"

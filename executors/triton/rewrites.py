@@ -7,10 +7,9 @@ from fusionbackend.executors.planning.placement import unrolled_length
 from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.dtypes import highest, lowest
 from fusionbackend.lowering.ir.matching import base_of
-from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.symbolic.arithmetic import (
     ceil_div,
     exact_quotient,

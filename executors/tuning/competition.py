@@ -1,7 +1,5 @@
 """Times a second fusing executor on the regions of the first, and hands over those that it runs faster."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -71,11 +69,7 @@ def _plan_with(executor: Executor, part: Program, strides: Sequence[Shape | None
 
 
 def _faster_of(
-    region: Region,
-    time: float,
-    rival: Executor,
-    placement: Placement,
-    needed: Collection[Value],
+    region: Region, time: float, rival: Executor, placement: Placement, needed: Collection[Value]
 ) -> Region:
     """`time` is the region's own, in microseconds."""
     # Made-up indices might be out of range.
@@ -87,16 +81,8 @@ def _faster_of(
     strides = [placement.buffers[value] or () for value in region.reads]
     for node in program.nodes:  # Layers then share one measurement.
         node.origin = Origin()
-    device = results[0].device
-    key = repr(
-        (
-            "rival",
-            rival.name,
-            rival.identity(),
-            torch.cuda.get_device_name(device),
-            fingerprint(program, strides),
-        )
-    )
+    card = torch.cuda.get_device_name(results[0].device)
+    key = repr(("rival", rival.name, rival.identity(), card, fingerprint(program, strides)))
     if (rivals_time := rival.cache.get(key)) is None:
         rivals_time = _time(program, strides, placement, rival, region.executor)
         rival.cache.put(key, rivals_time)

@@ -1,7 +1,5 @@
 """Times GPU work on made-up data, for autotuning."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable
 

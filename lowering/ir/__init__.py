@@ -22,3 +22,5 @@ from fusionbackend.lowering.ir.nodes import (
     result_types,
     same_type,
 )
+from fusionbackend.lowering.ir.rewriting import Copier, Rewriter, rewrite
+from fusionbackend.lowering.ir.stages import Context

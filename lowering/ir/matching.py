@@ -1,7 +1,5 @@
 """Small questions about how a value was made and how it is used, from which rewrites build their matches."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 
 from fusionbackend.lowering.ir.nodes import PRIMITIVES, Kind, Node, Primitive, Program, Value

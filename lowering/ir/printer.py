@@ -23,10 +23,9 @@ def format_origin(origin: Origin) -> str:
 
 
 def _format_param(key: str, value: Any) -> str:
-    """A program goes by the name that its definition has just been given."""
-    return (
-        key if isinstance(value, Program) else repr(str(value) if isinstance(value, torch.device) else value)
-    )
+    if isinstance(value, Program):  # It goes by the name that its definition has just been given.
+        return key
+    return repr(str(value) if isinstance(value, torch.device) else value)
 
 
 def format_program(program: Program, name: str = "program") -> str:

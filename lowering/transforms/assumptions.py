@@ -1,7 +1,5 @@
 """Any stage may rely on something about the inputs, if its context allows. Each call then checks it first."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import operator
@@ -11,8 +9,7 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.saving import draws
-from fusionbackend.lowering.ir import Builder, Program, Value, live_nodes, require
-from fusionbackend.lowering.ir.rewriting import Copier
+from fusionbackend.lowering.ir import Builder, Copier, Program, Value, live_nodes, require
 
 
 def assume_none(subject: str, wrong: Value) -> None:
@@ -41,6 +38,5 @@ def split_off_check(program: Program) -> tuple[Program, Check | None]:
     total = functools.reduce(operator.add, (P.transfer(copier[x], device=counts[0].device) for x in counts))
     name = "_".join([*dict.fromkeys(node.params["subject"] for node in assumptions), "check"])
     nodes = live_nodes([node for node in program.nodes if node.prim is not P.assumption], program.outputs)
-    return dataclasses.replace(program, nodes=nodes), Check(
-        name, copier.builder.finish([total], program.symbols)
-    )
+    check = Check(name, copier.builder.finish([total], program.symbols))
+    return dataclasses.replace(program, nodes=nodes), check

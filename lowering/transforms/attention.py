@@ -7,15 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program, Value
+from fusionbackend.lowering.ir import Context, Node, Program, Rewriter, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import base_of, chain_to, unstretched
-from fusionbackend.lowering.ir.rewriting import Rewriter
-from fusionbackend.lowering.ir.stages import Context
 from fusionbackend.lowering.symbolic.arithmetic import exact_quotient, maximum
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol
 from fusionbackend.lowering.transforms.assumptions import assume_none
-from fusionbackend.lowering.transforms.masks import HIDDEN, Element, MaskProof, laid_out, prove_mask
+from fusionbackend.lowering.transforms.masks import HIDDEN, MaskProof, laid_out, prove_mask
 
 # What a check may not compute: it would be slow, or would draw other numbers than the program.
 _NOT_IN_CHECKS = (P.matmul, P.attention, P.convolution, P.seed)
@@ -78,11 +76,10 @@ class _Rewriter(Rewriter):
     def _key_lengths(self, proof: MaskProof, shape: Shape) -> list[Value] | None:
         """The operand, if any, that stands in for the mask's data. None if the mask has to stay."""
         elements = [element for element, _ in proof.key_flags] + proof.segments
-        if elements and not (
-            self._may_assume and self._costly.isdisjoint(element.value for element in elements)
-        ):
+        if elements and not (self._may_assume and self._costly.isdisjoint(x.value for x in elements)):
             return None
-        tables = [table for element in elements if (table := self._by_key(element, proof, shape))]
+        by_key = (laid_out(self.values[x.value], x.at, proof.axes[::3], shape[::3]) for x in elements)
+        tables = [table for table in by_key if table]
         if len(tables) < len(elements):
             return None
         for segments in tables[len(proof.key_flags) :]:
@@ -105,9 +102,6 @@ class _Rewriter(Rewriter):
         assume_none("mask", P.le(P.amax(P.widen(source), dims=(source.rank - 1,)), HIDDEN))
         return True
 
-    def _by_key(self, element: Element, proof: MaskProof, shape: Shape) -> Value | None:
-        return laid_out(self.values[element.value], element.at, proof.axes[::3], shape[::3])
-
 
 def _without_repeats(x: Value) -> Value | None:
     """If each run of neighbouring heads is one head stretched, the tensor of those heads."""
@@ -115,7 +109,7 @@ def _without_repeats(x: Value) -> Value | None:
     if (stretch := top.made_by(P.broadcast)) is None:
         return None
     source, views = stretch.inputs[0], [*reversed(views), stretch]
-    stretched: list[Size] = [new for old, new in zip(source.shape, views[-1].output.shape) if old == 1 != new]
+    stretched: list[Size] = [new for old, new in zip(source.shape, stretch.output.shape) if old == 1 != new]
     for repeats in stretched:
         heads = exact_quotient(x.shape[1], repeats)
         if heads is None:

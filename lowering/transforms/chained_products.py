@@ -3,11 +3,9 @@
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program, Value
+from fusionbackend.lowering.ir import Context, Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses
-from fusionbackend.lowering.ir.rewriting import rewrite
-from fusionbackend.lowering.ir.stages import Context
 
 # A sum of more matmuls than this is kept in float32, so that its rounding errors do not pile up.
 _MOST_NARROW_TERMS = 3

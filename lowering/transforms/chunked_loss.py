@@ -4,17 +4,13 @@ The chunks are of columns, so each one's share of the weight's gradient is one m
 added to. Backward computes most chunks again, as it would inside an activation checkpoint.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from dataclasses import dataclass, field
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Recompute, Scope, Value
+from fusionbackend.lowering.ir import Context, Kind, Node, Program, Recompute, Rewriter, Scope, Value
 from fusionbackend.lowering.ir.matching import unstretched
-from fusionbackend.lowering.ir.rewriting import Rewriter
-from fusionbackend.lowering.ir.stages import Context
 
 # Smaller logits are not worth a second matmul.
 SMALLEST_BYTES = 32 << 20

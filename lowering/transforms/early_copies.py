@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program
-from fusionbackend.lowering.ir.stages import Context
+from fusionbackend.lowering.ir import Context, Node, Program
 
 
 def hoist_copies(program: Program, context: Context) -> Program:

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program, Value
+from fusionbackend.lowering.ir import Context, Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.matching import Uses
-from fusionbackend.lowering.ir.rewriting import rewrite
-from fusionbackend.lowering.ir.stages import Context
 from fusionbackend.lowering.symbolic.strides import tile_exactly
 
 
@@ -32,10 +30,9 @@ def join_slices(program: Program, context: Context) -> Program:
             updates[node] = operands[1]
         if last := written_in_turn.get(node):
             # A transposed weight's columns are rows in memory.
-            so_far = assembled.get(last) or P.uninitialised(
-                operands[0].builder, P.transpose(operands[0]).type
-            )
-            assembled[last] = P.write_rows(so_far, P.transpose(operands[1]), start=node.params["start"])
+            base, update = operands
+            so_far = assembled.get(last) or P.uninitialised(base.builder, P.transpose(base).type)
+            assembled[last] = P.write_rows(so_far, P.transpose(update), start=node.params["start"])
         if node in assembled:
             return [P.transpose(assembled[node])]
         if node in joins:

@@ -77,10 +77,6 @@ def _as_index(known: _Known) -> Size | None:
     return known if isinstance(known, Expr) else None
 
 
-def _from_index(index: Size) -> _Known:
-    return _constant(index) if isinstance(index, int) else index
-
-
 class _Unreadable(Exception):
     """The value that is being read is to count as a tensor whose contents are not known."""
 
@@ -140,7 +136,8 @@ def _on_indices(op: str, a: Size | None, b: Size | None) -> _Known | None:
     if a is None or b is None:
         return None
     if op in ("add", "sub"):
-        return _from_index(a + b if op == "add" else a - b)
+        index = a + b if op == "add" else a - b
+        return _constant(index) if isinstance(index, int) else index
     margin = comparison_margin(op, a, b)
     if margin is None:
         return None
@@ -160,15 +157,13 @@ def _combined(node: Node, choices: Sequence[_Choice]) -> _Choice | None:
     if node.prim in (P.trunc_div, P.fmod, P.pow):  # These can raise.
         return None
     for forms in itertools.product(*(choice.forms() for choice in choices)):
-        held, *others = map(
-            result, itertools.product(*((f.held, f.otherwise)[: 1 + bool(f.conditions)] for f in forms))
-        )
+        outcomes = ((form.held, form.otherwise) if form.conditions else (form.held,) for form in forms)
+        held, *others = map(result, itertools.product(*outcomes))
         if all(other == held for other in others):
             return _constant(held)
         if all(other == others[0] for other in others):
-            return _Choice(
-                tuple(dict.fromkeys(c for form in forms for c in form.conditions)), held, others[0]
-            )
+            conditions = dict.fromkeys(condition for form in forms for condition in form.conditions)
+            return _Choice(tuple(conditions), held, others[0])
     return None
 
 

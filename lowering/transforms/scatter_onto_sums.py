@@ -1,10 +1,8 @@
 """A tied embedding's few rows are added into the output head's gradient, not into zeros."""
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Program, Value
+from fusionbackend.lowering.ir import Context, Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.matching import Uses
-from fusionbackend.lowering.ir.rewriting import rewrite
-from fusionbackend.lowering.ir.stages import Context
 
 
 def scatter_onto_sums(program: Program, context: Context) -> Program:

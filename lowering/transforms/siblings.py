@@ -1,16 +1,12 @@
 """Merges matmuls that multiply one input by different weights, where that saves more than it copies."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import active_values
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Context, Kind, Node, Program, Rewriter, Value
 from fusionbackend.lowering.ir.matching import base_of, unstretched
-from fusionbackend.lowering.ir.rewriting import Rewriter
-from fusionbackend.lowering.ir.stages import Context
 from fusionbackend.lowering.symbolic.sizes import Size, hint
 
 # What a matmul costs beyond its arithmetic, and a small kernel, as the bytes that could move meanwhile.

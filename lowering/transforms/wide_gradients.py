@@ -5,11 +5,9 @@ from collections.abc import Callable
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Context, Kind, Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses
-from fusionbackend.lowering.ir.rewriting import rewrite
-from fusionbackend.lowering.ir.stages import Context
 
 
 def widen_gradients(program: Program, context: Context) -> Program:

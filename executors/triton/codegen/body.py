@@ -12,10 +12,7 @@ from fusionbackend.executors.triton.codegen.values import Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.symbolic.arithmetic import (
-    delinearize,
-    linearize,
-)
+from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol, product
 from fusionbackend.lowering.symbolic.strides import memory_order
 

@@ -1,7 +1,5 @@
 """Prints terms as Triton statements, inside whatever loops a subclass gives them."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import math
@@ -165,12 +163,10 @@ class ExpressionPrinter(abc.ABC):
         match term.op:
             case "constant":
                 return constant(term.data, term.dtype)
+            case "index" if term.data.is_index:
+                return f"{self._grouped(term.data)}.to(tl.int64)"
             case "index":
-                return (
-                    f"{self._grouped(term.data)}.to(tl.int64)"
-                    if term.data.is_index
-                    else self._size_value(term.data)
-                )
+                return self._size_value(term.data)
             case "below" | "at_least":
                 index, bound = term.data
                 return f"{self._tensor(index)} {'<' if term.op == 'below' else '>='} {self.index(bound)}"
@@ -187,12 +183,10 @@ class ExpressionPrinter(abc.ABC):
                 return f"fb.uniform({args[0]}, {position}, {number})"
             case "item":
                 return f"{args[0]}[{term.data}]"
+            case "convert" if term.dtype is torch.bool:
+                return f"{args[0]} != 0"
             case "convert":
-                return (
-                    f"{args[0]} != 0"
-                    if term.dtype is torch.bool
-                    else f"{args[0]}.to({triton_type(term.dtype)})"
-                )
+                return f"{args[0]}.to({triton_type(term.dtype)})"
             case op if op in REDUCTIONS:
                 return self.reduction(term)
         template = formula(term.op, term.args[-1].dtype)

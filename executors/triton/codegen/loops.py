@@ -1,7 +1,5 @@
 """The loops of kernels over rows and columns: tiles, passes along a row, and strips down the columns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -78,9 +76,8 @@ class _Printer(ExpressionPrinter):
                 value = self.names[store.value]
                 self.line(f"{name} += {f'tl.where(row_mask, {value}, 0)' if self._masks_rows else value}")
         for store, name in sums.items():
-            strides = self.body.placement.buffers[store.buffer]
-            assert strides
-            address = f"{self.address(store.buffer, store.offset)} + strip * ({self.index(strides[0])})"
+            step = self.body.strides(store.buffer)[0]
+            address = f"{self.address(store.buffer, store.offset)} + strip * ({self.index(step)})"
             total = f"tl.sum({name}, 0, keep_dims=True)" if self._two_dimensional else name
             self.line(f"tl.store({address}, {total}{self.mask_argument(store.address)})")
 

@@ -1,7 +1,5 @@
 """A kernel's source, and what a launch passes. Names are normalised, so equal kernels get equal text."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from fusionbackend.lowering.ir import Value
@@ -44,9 +42,6 @@ class KernelSource:
     host_scalars: list[Value]
     aligned_sizes: list[Size]
     extents: list[Size]
-
-    def text(self) -> str:
-        return self.code.text(self.name)
 
     def likely_traits(self) -> tuple[bool, ...]:
         """Whether indices need 64 bits, and then whether each of the alignment sizes divides by 16."""
