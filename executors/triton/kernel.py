@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
@@ -118,9 +119,12 @@ class Kernel(Region):
         self._overwritable = {} if schedule.strips else body.overwritable()
 
     def _body(self, domain: Domain, needed: Collection[Value], looped: bool = False) -> Body:
-        body = Body(self.placement, domain, looped)
-        for root in self.roots:
-            body.add_root(root)
+        if len(self.members) == 1 and not looped:  # Fusion has built this one already.
+            body = copy.copy(self.members[0].alone_in(domain))
+        else:
+            body = Body(self.placement, domain, looped)
+            for root in self.roots:
+                body.add_root(root)
         body.stores = [store for store in body.stores if store.buffer in needed]
         return body
 

@@ -1,6 +1,7 @@
 """A digest of a program that is the same in every process, and differs if anything in it does."""
 
 import hashlib
+import itertools
 from typing import Any
 
 from fusionbackend.lowering.ir.nodes import Program
@@ -12,10 +13,12 @@ def fingerprint(program: Program, *context: Any) -> str:
     """`context` holds sizes, and other values that their `repr` describes in full."""
     numbers = {value: index for index, value in enumerate(program.inputs)}
     parts: list[Any] = [context, program.symbols, [value.type for value in program.inputs]]
-    for node in program.nodes:
-        parts += repr((node.prim, [numbers[x] for x in node.inputs], node.origin, node.scope)), node.params
-        for value in node.outputs:
-            numbers[value] = len(numbers)
+    for place, nodes in itertools.groupby(program.nodes, lambda node: (node.origin, node.scope)):
+        parts.append(repr(place))
+        for node in nodes:
+            parts += f"{node.prim.name}{[numbers[x] for x in node.inputs]}", node.params
+            for value in node.outputs:
+                numbers[value] = len(numbers)
     parts.append([numbers[value] for value in program.outputs])
     return hashlib.sha256(ascii(map_leaves(parts, _in_full)).encode()).hexdigest()
 

@@ -72,6 +72,8 @@ class Expr:
         return _add(self, other) if isinstance(other, Size) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
+        if type(other) is int and other == 1:  # Every product starts with it.
+            return self
         return _multiply(self, other) if isinstance(other, Size) else NotImplemented
 
     __radd__ = __add__
