@@ -89,6 +89,7 @@ def nonnegative(size: Size) -> bool:
     return floor is not None and floor >= 0
 
 
+@memoised
 def within(index: Size, extent: Size) -> bool:
     return nonnegative(index) and nonnegative(extent - 1 - index)
 
@@ -237,6 +238,7 @@ def power_of_two(size: Size, at_least: int) -> Size:
     return compound("pow2", size, at_least, at_least)
 
 
+@memoised
 def comparison_margin(op: str, a: Size, b: Size) -> Size | None:
     """What is non-negative exactly where the comparison named `op` holds."""
     return {"ge": a - b, "gt": a - b - 1, "le": b - a, "lt": b - a - 1}.get(op)

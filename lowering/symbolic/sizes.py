@@ -69,10 +69,12 @@ class Expr:
         raise TypeError(f"the truth of {self} is not known at compile time")
 
     def __add__(self, other: Size) -> Size:
-        return _add(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return _add(self, other) if isinstance(other, Size) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        return _multiply(self, other) if isinstance(other, int | Expr) else NotImplemented
+        if type(other) is int and other == 1:  # Every product starts with it.
+            return self
+        return _multiply(self, other) if isinstance(other, Size) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -99,11 +101,13 @@ def symbol(name: str, hint: int, low: int | None = 0) -> Expr:
     return of_atom(Atom("symbol", (), name, hint, low))
 
 
+@memoised
 def index_symbol(name: str, extent: Size) -> Expr:
     """An index that runs from 0 to `extent - 1` inside a kernel."""
     return of_atom(Atom("symbol", (), name, 0, 0, extent - 1, is_index=True))
 
 
+@memoised
 def of_atom(atom: Atom) -> Expr:
     return Expr((((atom,), 1),))
 
@@ -157,14 +161,11 @@ def is_index(size: Size) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return from_terms(term for size in sizes for term in terms_of(size))
+    return from_terms([term for size in sizes for term in terms_of(size)])
 
 
 def atoms_of(size: Size) -> Iterator[Atom]:
