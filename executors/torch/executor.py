@@ -68,6 +68,8 @@ def _emit_matmul(node: Node, writer: FunctionWriter) -> None:
     function = [["mm", "addmm"], ["bmm", "baddbmm"]][a.rank - 2][len(addend)]
     in_place = addend and _is_alone(node, addend[0], writer) and writer.continue_in(node.output, addend[0])
     out = writer.operand(node.output) if in_place else writer.allocate(node.output)
+    if in_place:  # Torch takes other strides for a partial overlap, even along a dimension of size 1.
+        operands[0] = out
     name = writer.bind(getattr(torch, function), function)
     if node.params:
         name, operands = writer.bind(_multiply_into_float32, "into_float32"), [name, *operands]
