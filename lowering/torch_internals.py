@@ -338,3 +338,6 @@ def nested_compiles_allowed() -> Iterator[None]:
         yield
     finally:
         frames.set_eval_frame_override(before)
+
+
+with_python_decompositions = enable_python_dispatcher

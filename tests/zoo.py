@@ -61,18 +61,60 @@ FAMILIES = {
     "resnet": ("ImageClassification", RESNET),
     "lora": ("CausalLM", DECODER),
 }
-MIXTURE = ("CausalLM", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2})
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+DEEPSEEK = {
+    **{key: value for key, value in DECODER.items() if key not in ("head_dim", "num_key_value_heads")},
+    **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "n_routed_experts"), 8),
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "moe_intermediate_size"), 16),
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 0,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 2,
+}
+IMAGE_TOKEN, PATCHES = 2, 4
+LLAVA = {
+    "text_config": DECODER | {"model_type": "llama"},
+    "vision_config": ENCODER | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4},
+    "vision_feature_layer": -1,
+    "image_token_index": IMAGE_TOKEN,
+}
+WAV2VEC2 = {
+    **ENCODER,
+    **{f"{part}_dropout": 0.0 for part in ("hidden", "activation", "attention", "feat_proj", "final")},
+    "conv_dim": (16, 16),
+    "conv_stride": (3, 2),
+    "conv_kernel": (6, 3),
+    "num_conv_pos_embeddings": 4,
+    "num_conv_pos_embedding_groups": 2,
+    "layerdrop": 0.0,
+    "mask_time_prob": 0.0,
+    "classifier_proj_size": 16,
+    "num_labels": 5,
+}
+# They route, scatter or pool by positions that are data.
+ROUTING_FAMILIES = {
+    "mixtral": ("CausalLM", DECODER | EXPERTS),
+    "qwen3_moe": ("CausalLM", DECODER | EXPERTS | {"moe_intermediate_size": 16, "norm_topk_prob": True}),
+    "gpt_oss": ("CausalLM", DECODER | EXPERTS | {"sliding_window": 5}),
+    "deepseek_v3": ("CausalLM", DEEPSEEK),
+    "llava": ("ImageTextToText", LLAVA),
+    "wav2vec2": ("AudioClassification", WAV2VEC2),
+}
 
 
 def build(family, device, **changes):
-    head, settings = FAMILIES.get(family, MIXTURE)
-    config = transformers.AutoConfig.for_model("llama" if family == "lora" else family, **settings | changes)
+    head, settings = (FAMILIES | ROUTING_FAMILIES)[family]
+    settings = copy.deepcopy(settings | changes)
+    config = transformers.AutoConfig.for_model("llama" if family == "lora" else family, **settings)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     if family == "lora":
         import peft
 
         adapters = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
         model = peft.get_peft_model(model, adapters)
+    if family == "llava":  # The language model reads the features before this norm.
+        model.model.vision_tower.post_layernorm.requires_grad_(False)
     if family == "resnet":
         model.to(memory_format=torch.channels_last)
     return model.to(device).train()
@@ -105,10 +147,18 @@ def batch(family, device, rows, length, padded):
     ids = torch.randint(3, 67, (rows, length)).to(device)
     mask = (torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]).to(device)
     labels = ids.masked_fill(~mask, -100) if padded else ids
+    if family == "wav2vec2":
+        heard = mask.repeat_interleave(8, 1)
+        inputs = {"input_values": torch.randn(heard.shape).to(device), "labels": ids[:, 0] % 5}
+        return inputs | ({"attention_mask": heard.long()} if padded else {})
     if family == "whisper":
         inputs = {"input_features": torch.randn(rows, 8, 20).to(device), "labels": labels}
         return inputs | ({"decoder_attention_mask": mask.long()} if padded else {})
-    return {"input_ids": ids, "labels": labels} | ({"attention_mask": mask.long()} if padded else {})
+    inputs = {"input_ids": ids, "labels": labels}
+    if family == "llava":
+        ids[:, 1 : 1 + PATCHES] = IMAGE_TOKEN
+        inputs["pixel_values"] = torch.randn(rows, 3, 8, 8).to(device)
+    return inputs | ({"attention_mask": mask.long()} if padded else {})
 
 
 def results(call, model, inputs, loss=False):

@@ -22,6 +22,10 @@ def arithmetic_picoseconds(node: Node) -> Size | None:
 def _products(node: Node) -> Size:
     if node.prim is P.matmul:
         return node.output.numel * node.inputs[0].shape[-1]
+    if node.prim is P.grouped_matmul:
+        return node.output.numel * node.inputs[0].shape[1]
+    if node.prim is P.grouped_outer:
+        return node.inputs[0].numel * node.inputs[1].shape[1]
     if node.prim is P.write_rows:
         return node.inputs[1].numel * node.output.shape[1]
     if node.prim is P.convolution:

@@ -14,6 +14,8 @@ class TorchLayouts(Layouts):
     def suits(self, node: Node, position: int, layout: Strided) -> bool:
         if node.prim is P.matmul:
             return position == 2 or _is_matrix(layout)
+        if node.prim in (P.grouped_matmul, P.grouped_outer):
+            return position == 2 or _suits_grouped_product(layout)
         if node.prim is P.write_rows:
             return _is_matrix(layout)
         if node.prim in P.ATTENTION:
@@ -47,6 +49,11 @@ def _is_matrix(layout: Strided) -> bool:
     row_major = (column_step == 1 or columns == 1) and (rows == 1 or hint(row_step) >= hint(columns))
     column_major = (row_step == 1 or rows == 1) and (columns == 1 or hint(column_step) >= hint(rows))
     return row_major or column_major
+
+
+def _suits_grouped_product(layout: Strided) -> bool:
+    """Groups of rows must lie in rows. The call itself copies an operand that turns out not to be aligned."""
+    return _is_matrix(layout) and (len(layout.shape) == 3 or layout.strides[1] == 1 or layout.shape[1] == 1)
 
 
 def _attention_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape]:

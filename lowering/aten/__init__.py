@@ -3,15 +3,18 @@
 from fusionbackend.lowering.aten import (
     activations,
     factories,
+    grouped,
     indexing,
     linalg,
     losses,
+    masked_writes,
     movement,
     norms,
     pointwise,
     pooling,
     reductions,
     searches,
+    segments,
     special,
     views,
 )

@@ -10,6 +10,7 @@ from fusionbackend.lowering.aten.registry import Call, aten, lowers, static
 from fusionbackend.lowering.aten.scalars import HostFloat
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.ir.dtypes import compute_dtype
+from fusionbackend.lowering.symbolic.sizes import Size
 from fusionbackend.lowering.symbolic.strides import may_overlap
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
@@ -64,6 +65,17 @@ def arange(call: Call, *bounds: Any, **_: Any) -> Value:
     if call.out.dtype.is_floating_point and any(isinstance(b, float | HostFloat) for b in (start, step)):
         steps = P.convert(steps, torch.float64)
     return steps * call.cast(step, steps.dtype) + call.cast(start, steps.dtype)
+
+
+def _lower_triangle(op: Any, upper: bool) -> None:
+    @lowers(op)
+    def triangle(call: Call, rows: Size, columns: Size, offset: Size = 0, **_: Any) -> Value:
+        params = {"count": call.out.shape[1], "device": call.out.device, "upper": upper}
+        return call.builder.apply(P.triangle, (), params | {"bounds": (rows, columns, offset)})[0]
+
+
+_lower_triangle(aten.tril_indices.default, upper=False)
+_lower_triangle(aten.triu_indices.default, upper=True)
 
 
 @lowers(aten.lift_fresh.default, aten.lift_fresh_copy.default)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.aten.masked_writes import put_under_mask
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, axis, lowers
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.symbolic.sizes import Shape, Size
@@ -77,10 +78,8 @@ def _scatter_along(x: Value, dims: Sequence[int], updates: Value, indices: Any, 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(call: Call, x: Value, indices: Sequence[Any], values: Value, accumulate: bool = False) -> Value:
     values = call.cast(values)
-    *skipped, last = indices
-    if last and last.dtype is torch.bool and not any(skipped) and values.numel == 1 and not accumulate:
-        mask = P.reshape(last, shape=last.shape + (1,) * (x.rank - len(skipped) - last.rank))
-        return P.where(call.cast(mask, torch.bool), P.reshape(values, shape=()), x)
+    if any(index and index.dtype is torch.bool for index in indices):
+        return put_under_mask(call, x, indices, values, accumulate)
     plan = _AdvancedIndex(call, x, indices)
     shape = tuple(plan.shape[dim] for dim in plan.result_order)
     values = P.broadcast_to(P.reshape(values, shape=values.shape[max(values.rank - len(shape), 0) :]), shape)

@@ -6,11 +6,16 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.activations import log_sigmoid
+from fusionbackend.lowering.aten.gradients import with_gradient
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, lowers
+from fusionbackend.lowering.aten.searches import assert_all
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.symbolic.sizes import Size
+from fusionbackend.lowering.unsupported import Unsupported
 
 _NONE, _MEAN, _SUM = range(3)
+# Eager's floor under p * (1 - p) in the gradient of binary cross entropy.
+_LEAST_VARIANCE = 1e-12
 
 
 def _reduce(losses: Value, reduction: int) -> Value:
@@ -66,6 +71,24 @@ def logistic_loss(
     if pos_weight:
         log_likelihood = log_likelihood * ((P.stop_gradient(call.wide(pos_weight)) - 1) * target + 1)
     losses = (1 - target) * x - log_likelihood
+    return _reduce(losses * P.stop_gradient(call.wide(weight)) if weight else losses, reduction)
+
+
+@lowers(aten.binary_cross_entropy.default)
+def binary_cross_entropy(
+    call: Call, x: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN
+) -> Value:
+    if x.dtype != target.dtype or x.shape != target.shape:
+        raise Unsupported("has a target of another dtype or shape")
+    x, target = call.wide(x), call.wide(target)
+    are_probabilities = P.ge(P.minimum(x, target), 0) & P.le(P.maximum(x, target), 1)
+    assert_all(are_probabilities, "all elements of input and target should be between 0 and 1")
+    losses = (target - 1) * P.maximum(P.log1p(-x), -100) - target * P.maximum(P.log(x), -100)
+
+    def gradients(g: Value, x: Value, target: Value) -> list[Value]:
+        return [g * (x - target) / P.maximum((1 - x) * x, _LEAST_VARIANCE), g * (P.log1p(-x) - P.log(x))]
+
+    losses = with_gradient(losses, [x, target], gradients)
     return _reduce(losses * P.stop_gradient(call.wide(weight)) if weight else losses, reduction)
 
 

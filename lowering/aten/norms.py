@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.aten.registry import Call, aten, lowers
+from fusionbackend.lowering.aten.registry import Call, aten, axis, lowers
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, floor_div
 from fusionbackend.lowering.symbolic.sizes import Size, hint, product
+from fusionbackend.lowering.unsupported import Unsupported
 
 # The mean of one in n of any numbers lies within sqrt(n) deviations of the mean of all. A variance taken
 # about it therefore has at most n times float32's rounding error, which float16 does not show.
@@ -75,6 +76,15 @@ def rms_norm(call: Call, x: Value, shape: Any, weight: Value | None, eps: Any) -
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     scale = P.rsqrt(P.mean(x * x, _trailing(x, shape)) + call.wide(eps))
     return _affine(x * scale, weight, None), P.stop_gradient(scale)
+
+
+@lowers(aten._weight_norm_interface.default, used_results=1)
+def weight_norm(call: Call, direction: Value, length: Value, dim: int = 0) -> Value:
+    direction, dim = P.widen(direction), axis(direction, dim)
+    squares = P.sum(direction * direction, dims=tuple(each for each in range(direction.rank) if each != dim))
+    if length.numel != squares.numel:
+        raise Unsupported("has another number of lengths than of vectors")
+    return direction * (P.reshape(P.convert(length, squares.dtype), shape=squares.shape) / P.sqrt(squares))
 
 
 @lowers(aten.native_group_norm.default)

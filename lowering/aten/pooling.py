@@ -28,7 +28,8 @@ for _rank in "23":
 for _rank, _linear in zip("123", ("linear", "bilinear", "trilinear")):
     for _name in ("upsample_nearest", "_upsample_nearest_exact", f"upsample_{_linear}"):
         _lower_pooling(getattr(aten, f"{_name}{_rank}d").default)
-_lower_pooling(aten.upsample_bicubic2d.default)
+for _packet in (aten.upsample_bicubic2d, aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa):
+    _lower_pooling(_packet.default)
 
 
 def _resampled(call: Call, x: Value, widths: Sequence[Size], source_of: Any) -> Value:

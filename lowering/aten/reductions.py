@@ -197,6 +197,16 @@ def cumsum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     return P.cumsum(at_least_1d(_as_number(call.wide(x))), dim=axis(x, dim))
 
 
+@lowers(aten.cumprod.default)
+def cumprod(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    return P.cumprod(at_least_1d(_as_number(call.wide(x))), dim=axis(x, dim))
+
+
+@lowers(aten.logcumsumexp.default)
+def logcumsumexp(call: Call, x: Value, dim: int) -> Value:
+    return P.logcumsumexp(at_least_1d(call.wide(x)), dim=axis(x, dim))
+
+
 def _ordered(x: Value, dim: int, descending: bool, count: Size | None, stable: bool) -> tuple[Value, Value]:
     x, dim = at_least_1d(x), axis(x, dim)
     index = P.order(x, dim=dim, descending=descending, count=count, stable=stable)

@@ -24,6 +24,8 @@ LOWERINGS: dict[OpOverload, Callable[..., Any]] = {}
 VIEWS: set[OpOverload] = set()
 # Ops whose rules come from outside the package. Those stand in for the op's own backward too.
 REGISTERED: set[OpOverload] = set()
+# Rules for other packages' ops, by name, since such an op exists only once its package is imported.
+CUSTOM_OPS: dict[str, Callable[..., Any]] = {}
 # Ops of which only the first few results matter outside torch's own backward.
 USED_RESULTS: dict[OpOverload, int] = {}
 
@@ -107,6 +109,9 @@ def resolve(op: OpOverload) -> tuple[OpOverload, bool]:
 
 
 def has_lowering(op: OpOverload) -> bool:
+    if op not in LOWERINGS and op.name() in CUSTOM_OPS:
+        LOWERINGS[op] = CUSTOM_OPS[op.name()]
+        REGISTERED.add(op)
     return resolve(op)[0] in LOWERINGS
 
 

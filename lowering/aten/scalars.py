@@ -10,6 +10,7 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.aten.scaled_sizes import as_scaled_size
 from fusionbackend.lowering.ir import Builder, TensorType, Value
 from fusionbackend.lowering.symbolic import arithmetic
 from fusionbackend.lowering.symbolic.sizes import Expr, Size, hint, product, symbol, total
@@ -110,6 +111,8 @@ class ScalarTable:
             seen, low = torch_internals.symbol_facts(owner, expression)
             if seen is not None:
                 return symbol(expression.name, seen, low)
+        if scaled := as_scaled_size(expression):
+            return arithmetic.floor_div(self._size(scaled[0], owner) * scaled[1], scaled[2])
         name = type(expression).__name__
         args = [self._size(arg, owner) for arg in expression.args]
         if name == "Add":

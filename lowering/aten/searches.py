@@ -8,7 +8,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, axis, lowers, static
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.symbolic.sizes import Size
-from fusionbackend.lowering.unsupported import Reason, Unsupported
+from fusionbackend.lowering.unsupported import Unsupported
 
 
 def _chosen(op: str, x: Value, dim: int, *arguments: Any, reduces: bool = True) -> tuple[Value, Value]:
@@ -62,13 +62,13 @@ def isin(call: Call, x: Value, members: Value, **options: bool) -> Value:
     return P.look_up("isin", [x, members], call.out, **options)
 
 
-@lowers(aten._grouped_mm.default)
-def grouped_mm(call: Call, *_: Any, **options: Any) -> Value:
-    raise Unsupported("multiplies groups whose sizes depend on data", Reason.DATA_DEPENDENT)
-
-
 @lowers(aten._assert_async.default, aten._assert_async.msg)
 def assertion(call: Call, condition: Value, message: str = "") -> Value:
     if condition.numel != 1:
         raise Unsupported("asserts a tensor that is not one number")
     return P.assertion(P.reshape(condition, shape=()), message=message)
+
+
+def assert_all(conditions: Value, message: str) -> None:
+    faults = P.reshape(P.convert(~conditions, torch.int64), shape=(conditions.numel,))
+    P.assertion(P.reshape(P.eq(P.sum(faults, dims=(0,)), 0), shape=()), message=message)

@@ -1,8 +1,7 @@
 """Functions that torch traces differently from how it runs them, restated as eager has them."""
 
-import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.frontend import attention_choice
 from fusionbackend.lowering.torch_internals import OpOverload
+from fusionbackend.lowering.trees import map_leaves
 
 aten = torch.ops.aten
 
@@ -41,13 +41,45 @@ def _interpolate(
     input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *rest: Any, **named: Any
 ) -> Tensor:
     """Where rounding leaves a side unchanged or doubled, each kernel ignores the factor in its own way."""
-    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor]
-    is_fractional = any(isinstance(factor, float) and not factor.is_integer() for factor in factors)
-    with torch_internals.without_python_decompositions() if is_fractional else contextlib.nullcontext():
-        result = F.interpolate(input, size, scale_factor, mode, *rest, **named)
+    scale_factor = map_leaves(scale_factor, _as_float_if_fixed)
+    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (input.dim() - 2)
     if mode == "area":
-        return result
+        return F.interpolate(input, size, scale_factor, mode, *rest, **named)
+    if any(isinstance(factor, float) and not factor.is_integer() for factor in factors):
+        result = _resize_by_kernel(input, factors, mode, *rest, **named)
+    else:
+        result = F.interpolate(input, size, scale_factor, mode, *rest, **named)
     return result.contiguous(memory_format=torch_internals.suggested_memory_format(input))
+
+
+def _as_float_if_fixed(number: Any) -> Any:
+    is_fixed = isinstance(number, torch.SymFloat) and torch_internals.expression_of(number).is_number
+    return float(torch_internals.expression_of(number)) if is_fixed else number
+
+
+class _SymbolicKernels(torch_internals.TorchDispatchMode):
+    """Once autograd has taken an op whole, its fake kernel needs Python's decompositions again."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch_internals.with_python_decompositions():
+            return op(*args, **kwargs or {})
+
+
+def _resize_by_kernel(
+    input: Tensor,
+    factors: Sequence[float],
+    mode: str,
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """The call that `F.interpolate` ends in. Torch's own way there takes no symbolic sizes."""
+    sides = [torch.sym_int(side * factor) for side, factor in zip(input.shape[2:], factors)]
+    name = f"upsample_{mode.replace('-', '_')}{len(sides)}d{'_aa' * antialias}"
+    op = getattr(aten, f"_{name}" if antialias or mode == "nearest-exact" else name).default
+    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
+    with torch_internals.without_python_decompositions(), _SymbolicKernels():
+        return op(input, sides, *corners, *([] if recompute_scale_factor else map(float, factors)))
 
 
 def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:

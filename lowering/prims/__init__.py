@@ -2,7 +2,17 @@
 
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
 from fusionbackend.lowering.prims.effects import assertion, assumption
-from fusionbackend.lowering.prims.indexing import coordinates_along, gather, order, pick, scatter, take_along
+from fusionbackend.lowering.prims.grouped import grouped_matmul, grouped_outer, grouped_product
+from fusionbackend.lowering.prims.indexing import (
+    coordinates_along,
+    gather,
+    order,
+    pick,
+    scatter,
+    scatter_reduce,
+    take_along,
+    triangle,
+)
 from fusionbackend.lowering.prims.linalg import (
     convolution,
     convolution_backward,
@@ -82,7 +92,9 @@ from fusionbackend.lowering.prims.pooling import pool, pool_backward
 from fusionbackend.lowering.prims.reductions import (
     amax,
     amin,
+    cumprod,
     cumsum,
+    logcumsumexp,
     mean,
     peak_and_total,
     softmax_stats,

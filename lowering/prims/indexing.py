@@ -1,6 +1,7 @@
 """Primitives whose coordinates are data. An index outside `[0, size)` is an error."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -137,6 +138,58 @@ class Scatter(Update):
         return [kept, gather(g, *indices), *(None for _ in indices)]
 
 
+class ScatterReduce(Primitive):
+    """`torch.scatter_reduce` by "amax", "amin" or "prod"."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, base: TensorType, updates: TensorType, index: TensorType, **_: Any) -> TensorType:
+        require(index.dtype is torch.int64 and len(index.shape) == len(base.shape), "the index does not fit")
+        require(updates.dtype == base.dtype and updates.shape == index.shape, "the updates do not fit")
+        return base
+
+    def reference(
+        self, base: torch.Tensor, updates: torch.Tensor, index: torch.Tensor, dim: int, **how: Any
+    ) -> torch.Tensor:
+        return base.scatter_reduce(dim, index, updates, **how)
+
+    def vjp(self, primal: Primal, g: Value, **params: Any) -> list[Value | None]:
+        base, updates, index = primal.inputs
+        at = coordinates_along(index, params["dim"])
+
+        def count(flags: Value) -> Value:
+            return scatter(P.full_like(base, 0), P.convert(flags, base.dtype), *at, accumulate=True)
+
+        if params["reduce"] == "prod":
+            is_zero, factor = P.eq(updates, 0), P.where(P.eq(base, 0), 1, base)
+            to_base = g * self(factor, updates, index, **params) / factor
+            is_only_zero = is_zero & P.eq(gather(count(is_zero), *at), 1)
+            others = self(base, P.where(is_only_zero, 1, updates), index, **params)
+            usual = gather(g * primal.output, *at) / P.where(is_zero, 1, updates)
+            to_updates = P.where(is_only_zero, gather(g * others, *at), usual)
+        else:
+            # As in eager, an element of the base that equals the result takes a share even if it is left out.
+            base_ties = P.convert(P.eq(base, primal.output), g.dtype)
+            ties = P.eq(updates, gather(primal.output, *at))
+            share = g / (base_ties + count(ties))
+            to_base, to_updates = base_ties * share, P.convert(ties, g.dtype) * gather(share, *at)
+        if not params["include_self"]:
+            to_base = scatter(to_base, P.full_like(updates, 0), *at, accumulate=False)
+        return [to_base, to_updates, None]
+
+
+class Triangle(Primitive):
+    """`torch.tril_indices` or `torch.triu_indices`, which give `count` positions."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, count: Size, device: torch.device, **_: Any) -> TensorType:
+        return TensorType((2, count), torch.int64, device)
+
+    def reference(self, count: int, device: torch.device, upper: bool, bounds: Any) -> torch.Tensor:
+        return (torch.triu_indices if upper else torch.tril_indices)(*bounds, device=device)
+
+
 class Order(Primitive):
     """The positions of the `count` first elements along `dim`, in the order of torch's sort or topk."""
 
@@ -162,6 +215,8 @@ class Order(Primitive):
 gather = Gather("gather")
 pick = Pick("pick")
 scatter = Scatter("scatter")
+scatter_reduce = ScatterReduce("scatter_reduce")
+triangle = Triangle("triangle")
 order = Order("order")
 
 

@@ -99,7 +99,41 @@ class Cumsum(Primitive):
         return x.cumsum(dim, dtype=x.dtype)
 
     def vjp(self, primal: Primal, g: Value, dim: int) -> list[Value]:
-        return [P.flip(cumsum(P.flip(g, dims=(dim,)), dim=dim), dims=(dim,))]
+        return [_from_the_end(cumsum, g, dim)]
+
+
+class Cumprod(Cumsum):
+    def reference(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+        return x.cumprod(dim, dtype=x.dtype)
+
+    def vjp(self, primal: Primal, g: Value, dim: int) -> list[Value]:
+        (x,) = primal.inputs
+        is_zero = P.eq(x, 0)
+        zeros_so_far = cumsum(P.convert(is_zero, torch.int64), dim=dim)
+        gradient = _from_the_end(cumsum, g * primal.output, dim) / P.where(is_zero, 1, x)
+        # A zero cannot be divided out. The second one's gradient is zero, but has a derivative.
+        for count in (1, 2):
+            chosen = is_zero & P.eq(zeros_so_far, count)
+            without = cumprod(P.where(chosen, 1, x), dim=dim)
+            gradient = P.where(chosen, _from_the_end(cumsum, g * without, dim), gradient)
+        return [gradient]
+
+
+class LogCumsumExp(Cumsum):
+    def reference(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+        return x.logcumsumexp(dim)
+
+    def vjp(self, primal: Primal, g: Value, dim: int) -> list[Value]:
+        def through_logarithms(part: Value) -> Value:
+            is_absent = P.le(part, 0)
+            logarithm = P.where(is_absent, torch.finfo(g.dtype).min, P.log(P.where(is_absent, 1, part)))
+            return P.exp(_from_the_end(logcumsumexp, logarithm - primal.output, dim) + primal.inputs[0])
+
+        return [through_logarithms(g) - through_logarithms(-g)]
+
+
+def _from_the_end(scan: Primitive, x: Value, dim: int) -> Value:
+    return P.flip(scan(P.flip(x, dims=(dim,)), dim=dim), dims=(dim,))
 
 
 sum = Sum("sum")
@@ -107,6 +141,8 @@ amax = Extreme("amax")
 amin = Extreme("amin")
 strip_sums = StripSums("strip_sums")
 cumsum = Cumsum("cumsum")
+cumprod = Cumprod("cumprod")
+logcumsumexp = LogCumsumExp("logcumsumexp")
 softmax_stats = SoftmaxStats("softmax_stats")
 
 

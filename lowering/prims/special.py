@@ -47,7 +47,7 @@ class Product(Primitive):
 
 
 class Lookup(Primitive):
-    """One result of an ATen op that has no gradient: positions, counts or signs."""
+    """One result of an ATen op, without a gradient: positions, counts, signs or a value to give one."""
 
     kind = Kind.LIBRARY
 
@@ -57,9 +57,19 @@ class Lookup(Primitive):
         return TensorType(shape, dtype, x.device)
 
     def reference(
-        self, *tensors: torch.Tensor, op: str, arguments: Any, keywords: Any, result: int | None, **_: Any
+        self,
+        *tensors: torch.Tensor,
+        op: str,
+        arguments: Any,
+        keywords: Any,
+        result: int | None,
+        named: Any = (),
+        **_: Any,
     ) -> torch.Tensor:
-        found = getattr(torch.ops.aten, op)(*tensors, *arguments, **dict(keywords))
+        """The last tensors are passed under the keywords in `named`."""
+        count = len(tensors) - len(named)
+        keywords = dict(keywords) | dict(zip(named, tensors[count:]))
+        found = getattr(torch.ops.aten, op)(*tensors[:count], *arguments, **keywords)
         return found if result is None else found[result]
 
     def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
@@ -81,5 +91,7 @@ def look_up(
     result: int | None = None,
     **keywords: Any,
 ) -> Value:
-    call = {"op": op, "arguments": arguments, "keywords": tuple(keywords.items()), "result": result}
-    return lookup(*tensors, shape=type.shape, dtype=type.dtype, **call)
+    named = {name: x for name, x in keywords.items() if isinstance(x, Value)}
+    settings = tuple(item for item in keywords.items() if item[0] not in named)
+    call = {"op": op, "arguments": arguments, "keywords": settings, "named": tuple(named), "result": result}
+    return lookup(*tensors, *named.values(), shape=type.shape, dtype=type.dtype, **call)

@@ -95,20 +95,15 @@ def test_switching_checkpoints_on_again_costs_no_compile(cpu):
     assert graphs == [graphs[0]] * 3
 
 
-@pytest.mark.parametrize("experts", [None, "eager"])
-def test_a_mixture_of_experts_falls_back_only_where_data_decides(native, experts):
+def test_a_loop_over_experts_falls_back_only_where_data_decides(native):
     model, inputs = (
         zoo.build("mixtral", native.device),
         zoo.batch("mixtral", native.device, 2, 12, padded=True),
     )
-    if experts:
-        model.set_experts_implementation(experts)
+    model.set_experts_implementation("eager")
     compiled = native.compile(model, strict=False, fullgraph=False)
     torch.testing.assert_close(
         step(compiled, model, inputs), step(model, model, inputs), rtol=1e-3, atol=1e-4
     )
     fallbacks = [fallback for graph in fusionbackend.reports() for fallback in graph.fallbacks]
-    # In float32, transformers wraps the grouped matmul in a custom op.
-    assert all(each.reason is Reason.DATA_DEPENDENT or "grouped_mm" in each.op for each in fallbacks), (
-        fallbacks
-    )
+    assert all(each.reason is Reason.DATA_DEPENDENT for each in fallbacks), fallbacks

@@ -1,5 +1,7 @@
 """Every VJP rule against central finite differences, in float64."""
 
+import functools
+
 import pytest
 import torch
 
@@ -13,12 +15,13 @@ def real(*shape, low=-2.0, high=2.0):
     return lambda: torch.rand(shape, dtype=torch.float64) * (high - low) + low
 
 
-def fixed(values):
-    return lambda: torch.tensor(values)
+def fixed(values, dtype=None):
+    return lambda: torch.tensor(values, dtype=dtype)
 
 
 ANY, POSITIVE, UNIT = real(2, 3), real(2, 3, low=0.5), real(2, 3, low=-0.9, high=0.9)
 ROWS, COLUMNS = fixed([2, 0, 2]), fixed([1, 3, 1])
+ENDS = fixed([2, 2, 5], torch.int32)
 CONVOLUTION = ((2, 1), (1, 0), (1, 1), False, (0, 0), 2)
 POOLS = {
     "_adaptive_avg_pool2d": ((2, 2),),
@@ -84,6 +87,24 @@ CASES = [
     ),
     ("softmax_stats", _log_sum_exp, [ANY]),
     ("cumsum", lambda x: P.cumsum(x, dim=1), [ANY]),
+    ("cumprod", lambda x: P.cumprod(x, dim=1), [lambda: real(4, 4)() * torch.ones(4, 4).triu().roll(1, 1)]),
+    ("logcumsumexp", lambda x: P.logcumsumexp(x, dim=1), [ANY]),
+    *(
+        (
+            "scatter_reduce",
+            functools.partial(P.scatter_reduce, dim=0, reduce=reduce, include_self=keeps),
+            [real(4), real(3), ROWS],
+        )
+        for reduce in ("amax", "amin", "prod")
+        for keeps in (True, False)
+    ),
+    ("grouped_matmul", P.grouped_product, [real(6, 2), real(3, 2, 4), ENDS]),
+    (
+        "grouped_matmul",
+        functools.partial(P.grouped_product, transposed=True),
+        [real(6, 2), real(3, 4, 2), ENDS],
+    ),
+    ("grouped_outer", P.grouped_outer, [real(6, 2), real(6, 3), ENDS]),
     ("gather", P.gather, [real(3, 4, 2), ROWS, COLUMNS]),
     ("pick", lambda x, index: P.pick(x, index, dim=1), [ANY, fixed([[2], [0]])]),
     ("scatter", lambda *args: P.scatter(*args, accumulate=True), [real(3, 4), real(3), ROWS, COLUMNS]),
