@@ -19,6 +19,7 @@ from fusionbackend.splitter.analysis import Analysis, Fallback, Memory, example_
 from fusionbackend.splitter.checkpoints import with_checkpoints_opened
 from fusionbackend.splitter.data_assignments import restore_assignments
 from fusionbackend.splitter.partition import partition
+from fusionbackend.splitter.preparing.complex_pairs import with_complex_as_pairs
 from fusionbackend.splitter.regions import with_regions_inlined
 from fusionbackend.splitter.symbols import scalar_node, symbols_in
 from fusionbackend.splitter.weight import heaviest
@@ -214,6 +215,7 @@ def _as_function(target: Callable[..., Any], *bound: Any) -> Callable[..., Any]:
     return run
 
 
+@with_complex_as_pairs
 def split_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str] = frozenset()
 ) -> Split:

@@ -1,0 +1,1 @@
+"""Rewrites of Dynamo's graph that come before it is cut."""
