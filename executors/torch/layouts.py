@@ -9,6 +9,8 @@ from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order
 
+_ROW_MAJOR_SOLVERS = ("matrix_exp", "pseudoinverse")
+
 
 class TorchLayouts(Layouts):
     def suits(self, node: Node, position: int, layout: Strided) -> bool:
@@ -33,6 +35,8 @@ class TorchLayouts(Layouts):
             orders = [memory_order(x.shape, s) for x, s in zip(node.inputs, operands) if s and x.rank == rank]
             order = channels_last if channels_last in orders else range(rank)
             return [dense_strides(value.shape, order) for value in node.outputs]
+        if isinstance(node.prim, P.Solver) and node.prim.name not in _ROW_MAJOR_SOLVERS:
+            return [_lapack_strides(value, node.inputs[0].rank) for value in node.outputs]
         return None
 
     def model_for(self, node: Node, position: int) -> Value | None:
@@ -54,6 +58,14 @@ def _is_matrix(layout: Strided) -> bool:
 def _suits_grouped_product(layout: Strided) -> bool:
     """Groups of rows must lie in rows. The call itself copies an operand that turns out not to be aligned."""
     return _is_matrix(layout) and (len(layout.shape) == 3 or layout.strides[1] == 1 or layout.shape[1] == 1)
+
+
+def _lapack_strides(result: Value, matrix_rank: int) -> Shape:
+    """Matrices lie in columns."""
+    rank = result.rank
+    return dense_strides(
+        result.shape, (*range(rank - 2), rank - 1, rank - 2) if rank == matrix_rank else range(rank)
+    )
 
 
 def _attention_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape]:

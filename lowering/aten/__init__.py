@@ -2,6 +2,7 @@
 
 from fusionbackend.lowering.aten import (
     activations,
+    distances,
     factories,
     grouped,
     indexing,
@@ -13,8 +14,10 @@ from fusionbackend.lowering.aten import (
     pointwise,
     pooling,
     reductions,
+    sampling,
     searches,
     segments,
+    solvers,
     special,
     views,
 )

@@ -100,7 +100,7 @@ def copy(call: Call, x: Value, source: Any, non_blocking: bool = False) -> Value
     return P.overwrite(copied, x) if x.dtype.is_floating_point else copied
 
 
-def _uniform(call: Call, generator: Any = None) -> Value:
+def uniform_floats(call: Call, generator: Any = None) -> Value:
     if generator is not None:
         raise Unsupported("draws from a generator of its own")
     return call.random(call.out)
@@ -109,9 +109,9 @@ def _uniform(call: Call, generator: Any = None) -> Value:
 def _unit_interval(call: Call, generator: Any) -> Value:
     """Values in [0, 1) that fill the result's significand, and that the cast to it cannot round up to 1."""
     dtype = call.out.dtype
-    values = _uniform(call, generator)
+    values = uniform_floats(call, generator)
     if dtype is torch.float64:
-        return P.convert(values, dtype) + P.convert(_uniform(call), dtype) * 2.0**-24
+        return P.convert(values, dtype) + P.convert(uniform_floats(call), dtype) * 2.0**-24
     levels = 2 / torch.finfo(dtype).eps
     return values if dtype is torch.float32 else P.floor(values * levels) * (1 / levels)
 
@@ -127,34 +127,34 @@ def uniform(call: Call, x: Value, low: float = 0.0, high: float = 1.0, generator
     return P.where(P.ge(values, high), low, values)
 
 
-def _normal(call: Call, generator: Any) -> Value:
+def standard_normal(call: Call, generator: Any) -> Value:
     """The Box-Muller transform."""
     dtype = compute_dtype(call.out.dtype)
-    first, second = (P.convert(_uniform(call, generator), dtype) for _ in range(2))
+    first, second = (P.convert(uniform_floats(call, generator), dtype) for _ in range(2))
     return P.sqrt(P.log1p(-first) * -2) * P.cos(second * math.tau)
 
 
 @lowers(aten.randn.default, aten.randn_like.default)
 def randn(call: Call, *_: Any, **options: Any) -> Value:
-    return _normal(call, options.get("generator"))
+    return standard_normal(call, options.get("generator"))
 
 
 @lowers(aten.normal_.default)
 def normal(call: Call, x: Value, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Value:
-    return _normal(call, generator) * call.wide(std) + call.wide(mean)
+    return standard_normal(call, generator) * call.wide(std) + call.wide(mean)
 
 
 @lowers(aten.bernoulli_.float, aten.bernoulli.p)
 def bernoulli(call: Call, x: Value, p: float = 0.5, generator: Any = None) -> Value:
     if not 0 <= static(p) <= 1:
         raise Unsupported("the probability is not between 0 and 1")
-    return P.lt(_uniform(call, generator), p)
+    return P.lt(uniform_floats(call, generator), p)
 
 
 @lowers(aten.native_dropout.default)
 def dropout(call: Call, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
         return x, P.full(call.builder, True, x.type.with_dtype(torch.bool))
-    keep = P.ge(_uniform(call), static(p))
+    keep = P.ge(uniform_floats(call), static(p))
     # A dropped NaN or infinity is NaN in eager, which multiplies by the mask.
     return P.widen(x) * P.where(keep, call.wide(0 if p == 1 else 1 / (1 - p)), call.wide(0)), keep

@@ -151,6 +151,14 @@ def take(call: Call, x: Value, index: Value) -> Value:
     return P.gather(P.reshape(x, shape=(x.numel,)), _from_start(call, index, x.numel))
 
 
+@lowers(aten.put.default)
+def put(call: Call, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    if index.numel != source.numel or x.dtype != source.dtype:
+        raise Unsupported("has a source that may not fit the index")
+    flat, index, source = (P.reshape(each, shape=(each.numel,)) for each in (x, index, source))
+    return P.reshape(_scatter(flat, source, [_from_start(call, index, x.numel)], accumulate), shape=x.shape)
+
+
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(call: Call, x: Value, dim: int, index: Value, value: Any) -> Value:
     x, dim = at_least_1d(x), axis(x, dim)

@@ -52,6 +52,21 @@ def addr(call: Call, addend: Value, a: Value, b: Value, beta: Any = 1, alpha: An
     return P.overwrite(outer, call.wide(addend)) if beta == 0 else outer + call.wide(addend) * call.wide(beta)
 
 
+@lowers(aten._trilinear.default)
+def bilinear(call: Call, a: Value, weight: Value, b: Value, *dims: Any) -> Value:
+    if [list(each) for each in dims[:4]] != [
+        [1, 3],
+        [0],
+        [1, 2],
+        [2, 3],
+    ] or not a.dtype == weight.dtype == b.dtype:
+        raise Unsupported("is not the form that a bilinear layer has")
+    (rows, inner), (outputs, _, columns) = a.shape, weight.shape
+    side_by_side = P.reshape(P.transpose(weight, 0, 1), shape=(inner, outputs * columns))
+    halfway = P.reshape(P.matmul(a, side_by_side), shape=(rows, outputs, columns))
+    return P.matmul(halfway, P.reshape(b, shape=(rows, columns, 1)))
+
+
 @lowers(aten.convolution.default)
 def convolution(call: Call, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     fixed = tuple(tuple(item) if isinstance(item, list) else item for item in map_leaves(settings, static))

@@ -7,6 +7,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.registry import Call, aten, axis, lowers, static
 from fusionbackend.lowering.aten.views import from_start, slice_start
 from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.prims.matrices import above_diagonal
 from fusionbackend.lowering.symbolic.arithmetic import maximum, mod
 from fusionbackend.lowering.symbolic.sizes import Size
 
@@ -64,18 +65,14 @@ def repeat(call: Call, x: Value, repeats: Sequence[Size]) -> Value:
     )
 
 
-def _above_diagonal(x: Value) -> Value:
-    return P.positions(x, x.rank - 1) - P.positions(x, x.rank - 2)
-
-
 @lowers(aten.tril.default)
 def tril(call: Call, x: Value, diagonal: Size = 0) -> Value:
-    return P.where(P.le(_above_diagonal(x), diagonal), x, 0)
+    return P.where(P.le(above_diagonal(x), diagonal), x, 0)
 
 
 @lowers(aten.triu.default)
 def triu(call: Call, x: Value, diagonal: Size = 0) -> Value:
-    return P.where(P.ge(_above_diagonal(x), diagonal), x, 0)
+    return P.where(P.ge(above_diagonal(x), diagonal), x, 0)
 
 
 @lowers(aten.slice_scatter.default)

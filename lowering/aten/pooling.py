@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.registry import Call, aten, lowers, static
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.symbolic.sizes import Size
+from fusionbackend.lowering.symbolic.sizes import Size, product
 from fusionbackend.lowering.torch_internals import OpOverload, schema_of
 
 
@@ -56,3 +58,35 @@ def channel_shuffle(call: Call, x: Value, groups: int) -> Value:
     batch, channels, *rest = x.shape
     grouped = P.reshape(x, shape=(batch, groups, static(channels) // static(groups), *rest))
     return P.reshape(P.transpose(grouped, 1, 2), shape=x.shape)
+
+
+@lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def grid_sample(call: Call, x: Value, grid: Value, *settings: Any) -> Value:
+    return P.grid_sample(x, grid, settings=settings)
+
+
+# Eager's choice for bilinear sampling with zeros outside and aligned corners.
+lowers(aten.cudnn_grid_sampler.default)(lambda call, x, grid: grid_sample(call, x, grid, 0, 0, True))
+
+
+def _by_channel(x: Value, sides: int) -> Value:
+    return P.reshape(x, shape=(product(x.shape[:-sides]), product(x.shape[-sides:])))
+
+
+@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(call: Call, x: Value, positions: Value, sides: Sequence[Size], *_: Any) -> Value:
+    zeros = P.full(call.builder, 0, call.out)
+    zeros, x, positions = (_by_channel(each, len(sides)) for each in (zeros, x, positions))
+    filled = P.scatter(zeros, x, *P.coordinates_along(positions, 1), accumulate=False)
+    return P.reshape(filled, shape=call.out.shape)
+
+
+@lowers(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(call: Call, x: Value, window: Any, sides: Any, samples: Value) -> tuple[Value, Value]:
+    rank, type = len(sides), call.out.with_dtype(torch.int64)
+    settings = tuple(window), tuple(sides)
+    positions = P.look_up(
+        f"fractional_max_pool{rank}d", [x], type, *settings, random_samples=samples, result=1
+    )
+    chosen = P.take_along(_by_channel(P.widen(x), rank), _by_channel(positions, rank), 1)
+    return P.reshape(chosen, shape=type.shape), positions

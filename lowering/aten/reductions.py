@@ -78,18 +78,25 @@ def _is_extreme(x: Value, extreme: Value) -> Value:
 
 def _overall(prim: Primitive, x: Value) -> Value:
     """Unlike `amax`, `max` shares its gradient among NaNs too."""
-    dims = _dims(x, None)
-    value = P.stop_gradient(_extreme(prim, x, dims))
+    return _shared_by_its_equals(P.stop_gradient(_extreme(prim, x, _dims(x, None))), x)
+
+
+def _shared_by_its_equals(value: Value, x: Value) -> Value:
+    """`value`, whose gradient goes evenly to the elements of `x` that equal it."""
     if not x.dtype.is_floating_point:
         return value
-    chosen = _is_extreme(x, value)
-    wide = P.widen(x)
+    chosen = P.eq(x, value) | (P.isnan(x) & P.isnan(value))
+    wide, dims = P.widen(x), _dims(x, None)
     share = P.sum(P.where(chosen, wide, 0), dims=dims) / P.sum(P.convert(chosen, wide.dtype), dims=dims)
     return P.revalue(value, P.convert(share, x.dtype))
 
 
 lowers(aten.max.default)(lambda call, x: _overall(P.amax, x))
 lowers(aten.min.default)(lambda call, x: _overall(P.amin, x))
+lowers(aten.median.default)(lambda call, x: _shared_by_its_equals(P.look_up("median", [x], call.out), x))
+lowers(aten.nanmedian.default)(
+    lambda call, x: _shared_by_its_equals(P.look_up("nanmedian", [x], call.out), x)
+)
 
 
 def first_extreme(prim: Primitive, x: Value, dim: Any) -> tuple[Value, Value]:
@@ -135,7 +142,7 @@ def _moments(call: Call, x: Value, dim: Any, correction: Any) -> tuple[Value, Va
     return P.sum(deviation * deviation, dims=dims) / freedom, centre
 
 
-def _root(square: Value, degree: float = 2) -> Value:
+def root(square: Value, degree: float = 2) -> Value:
     """A root whose gradient at zero is zero."""
     zero = P.eq(square, 0)
     safe = P.where(zero, 1, square)
@@ -150,7 +157,7 @@ def var_mean(call: Call, x: Value, dim: Any = None, correction: Any = None, keep
 @lowers(aten.std.correction, aten.std_mean.correction)
 def std_mean(call: Call, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
     variance, centre = _moments(call, x, dim, correction)
-    return _root(variance), centre
+    return root(variance), centre
 
 
 @lowers(aten.linalg_vector_norm.default)
@@ -166,15 +173,22 @@ def vector_norm(
         is_zero = P.eq(x, 0)
         powers = P.pow(P.where(is_zero, 1, P.abs(x)), ord)
         total = P.sum(P.where(is_zero, 0 if ord > 0 else float("inf"), powers), dims=dims)
-        return _root(total, ord)
+        return root(total, ord)
     if ord == 1:
         return P.sum(P.abs(x), dims=dims)
-    return _root(P.sum(x * x if ord == 2 else P.pow(P.abs(x), ord), dims=dims), ord)
+    return root(P.sum(x * x if ord == 2 else P.pow(P.abs(x), ord), dims=dims), ord)
 
 
 @lowers(aten.norm.ScalarOpt_dim, aten.norm.Scalar)
 def norm(call: Call, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Value:
     return vector_norm(call, x, 2 if ord is None else ord, dim)
+
+
+@lowers(aten.renorm.default)
+def renorm(call: Call, x: Value, ord: Any, dim: int, limit: Any) -> Value:
+    length = vector_norm(call, x, ord, [each for each in range(x.rank) if each != axis(x, dim)])
+    is_long = P.gt(length, call.wide(limit))
+    return P.widen(x) * P.where(is_long, call.wide(limit) / (P.where(is_long, length, 1) + 1e-7), 1)
 
 
 @lowers(aten.dist.default)

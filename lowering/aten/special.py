@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.aten.gradients import with_gradient
 from fusionbackend.lowering.aten.registry import Call, aten, lowers, static
 from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.unsupported import Unsupported
 
 _INFINITY = float("inf")
 
@@ -17,6 +19,33 @@ lowers(aten.erfinv.default)(lambda call, x: P.erfinv(call.wide(x)))
 lowers(aten.lgamma.default)(lambda call, x: P.lgamma(call.wide(x)))
 lowers(aten.digamma.default)(lambda call, x: P.polygamma(call.wide(x), order=0))
 lowers(aten.polygamma.default)(lambda call, order, x: P.polygamma(call.wide(x), order=static(order)))
+lowers(aten.special_erfcx.default)(lambda call, x: P.erfcx(call.wide(x)))
+lowers(aten.special_ndtri.default)(lambda call, x: P.ndtri(call.wide(x)))
+lowers(aten.special_log_ndtr.default)(lambda call, x: P.log_ndtr(call.wide(x)))
+lowers(aten.i0.default)(lambda call, x: P.bessel_i0(call.wide(x)))
+lowers(aten.special_i1.default)(lambda call, x: P.bessel_i1(call.wide(x)))
+
+
+def _lower_without_gradient(name: str) -> None:
+    """Where eager's result requires grad and its backward raises, the op falls back."""
+
+    @lowers(getattr(aten, name).default)
+    def function(call: Call, *operands: Value) -> Value:
+        return P.look_up(name, [P.transfer(x, device=call.out.device) for x in operands], call.out)
+
+
+for _name in ("nextafter", "igamma", "igammac", "special_zeta"):
+    _lower_without_gradient(_name)
+for _name in (
+    "hermite_polynomial_h",
+    "hermite_polynomial_he",
+    "laguerre_polynomial_l",
+    "legendre_polynomial_p",
+):
+    _lower_without_gradient(f"special_{_name}")
+for _kind in "tuvw":
+    _lower_without_gradient(f"special_chebyshev_polynomial_{_kind}")
+    _lower_without_gradient(f"special_shifted_chebyshev_polynomial_{_kind}")
 
 
 def _equals(call: Call, x: Value, infinity: float) -> Value:
@@ -105,3 +134,40 @@ def celu(call: Call, x: Value, alpha: Any = 1) -> Value:
     x, alpha = P.widen(x), call.wide(alpha)
     negative = P.le(x, 0)
     return P.where(negative, P.expm1(P.where(negative, x, 0) / alpha) * alpha, x)
+
+
+@lowers(aten.logit.default)
+def logit(call: Call, x: Value, eps: float | None = None) -> Value:
+    x = call.wide(x)
+    is_clamped = eps is not None and static(eps) >= 0
+    low = eps if eps and is_clamped else 0.0
+    bound = P.full_like(x, low, ())
+    inside = P.where(P.lt(x, bound), bound, P.where(P.gt(x, 1 - bound), 1 - bound, x)) if is_clamped else x
+
+    def gradient(g: Value, x: Value) -> list[Value]:
+        bound = P.full_like(x, low, ())
+        is_outside = P.lt(x, bound) | P.gt(x, 1 - bound)
+        return [P.where(is_outside, 0 if is_clamped else math.nan, g / (x * (1 - x)))]
+
+    return with_gradient(P.log(inside / (1 - inside)), [x], gradient)
+
+
+@lowers(aten.special_entr.default)
+def entropy(call: Call, x: Value) -> Value:
+    x = call.wide(x)
+    value = P.where(P.lt(x, 0), -_INFINITY, P.where(P.eq(x, 0), 0, -x * P.log(x)))
+    return with_gradient(value, [x], lambda g, x: [g * -(1 + P.log(x))])
+
+
+@lowers(aten.ldexp.Tensor)
+def ldexp(call: Call, x: Value, power: Value) -> Value:
+    if not power.dtype.is_floating_point:
+        raise Unsupported("has integer powers, which eager applies exactly")
+    return call.wide(x) * call.wide(P.exp2(power))
+
+
+@lowers(aten.frexp.Tensor)
+def frexp(call: Call, x: Value) -> tuple[Value, Value]:
+    power = P.look_up("frexp", [x], x.type.with_dtype(torch.int32), result=1)
+    scaled = P.widen(x) / P.exp2(P.convert(power, P.widen(x).dtype))
+    return P.revalue(P.look_up("frexp", [x], x.type, result=0), call.cast(scaled)), power

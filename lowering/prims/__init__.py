@@ -88,7 +88,7 @@ from fusionbackend.lowering.prims.pointwise import (
     where,
     widen,
 )
-from fusionbackend.lowering.prims.pooling import pool, pool_backward
+from fusionbackend.lowering.prims.pooling import grid_sample, grid_sample_backward, pool, pool_backward
 from fusionbackend.lowering.prims.reductions import (
     amax,
     amin,
@@ -102,6 +102,7 @@ from fusionbackend.lowering.prims.reductions import (
     sum,
     sum_widely,
 )
+from fusionbackend.lowering.prims.solvers import Solver
 from fusionbackend.lowering.prims.sources import (
     TensorData,
     constant,
@@ -115,7 +116,19 @@ from fusionbackend.lowering.prims.sources import (
     uniform,
     uninitialised,
 )
-from fusionbackend.lowering.prims.special import erfinv, lgamma, look_up, lookup, polygamma, prod
+from fusionbackend.lowering.prims.special import (
+    bessel_i0,
+    bessel_i1,
+    erfcx,
+    erfinv,
+    lgamma,
+    log_ndtr,
+    look_up,
+    lookup,
+    ndtri,
+    polygamma,
+    prod,
+)
 from fusionbackend.lowering.prims.views import (
     Strided,
     View,

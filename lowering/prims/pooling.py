@@ -11,6 +11,7 @@ import torch
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value
 from fusionbackend.lowering.symbolic.sizes import Shape, product
+from fusionbackend.lowering.unsupported import Unsupported
 
 
 class Pool(Primitive):
@@ -59,5 +60,45 @@ class PoolBackward(Primitive):
         return [P.reshape(P.take_along(rows, index, channels), shape=pooled.shape), None, None]
 
 
+class GridSample(Primitive):
+    """An image or a volume, sampled at the points of a grid."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, x: TensorType, grid: TensorType, settings: Any) -> TensorType:
+        return x.with_shape(x.shape[:2] + grid.shape[1:-1])
+
+    def reference(self, x: torch.Tensor, grid: torch.Tensor, settings: Any) -> torch.Tensor:
+        return torch.grid_sampler(x, grid, *settings)
+
+    def vjp(self, primal: Primal, g: Value, settings: Any) -> list[Value | None]:
+        params = {"settings": settings, "both": primal.needs[0]}
+        to_grid, *to_image = g.builder.apply(grid_sample_backward, [g, *primal.inputs], params)
+        return [to_image[0] if to_image else None, to_grid]
+
+
+class GridSampleBackward(Primitive):
+    """The gradient of the grid, and if `both` is set, that of the image."""
+
+    kind = Kind.LIBRARY
+
+    def infer(
+        self, g: TensorType, x: TensorType, grid: TensorType, settings: Any, both: bool
+    ) -> list[TensorType]:
+        return [grid, x] if both else [grid]
+
+    def reference(
+        self, g: torch.Tensor, x: torch.Tensor, grid: torch.Tensor, settings: Any, both: bool
+    ) -> Any:
+        backward = getattr(torch.ops.aten, f"grid_sampler_{x.dim() - 2}d_backward")
+        to_image, to_grid = backward(g, x, grid, *settings, [both, True])
+        return (to_grid, to_image) if both else to_grid
+
+    def vjp(self, *_: Any, **params: Any) -> list[Value | None]:
+        raise Unsupported("grid_sample has no second derivative, as in eager")
+
+
+grid_sample = GridSample("grid_sample")
+grid_sample_backward = GridSampleBackward("grid_sample_backward")
 pool = Pool("pool")
 pool_backward = PoolBackward("pool_backward")

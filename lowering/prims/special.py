@@ -67,6 +67,8 @@ class Lookup(Primitive):
         **_: Any,
     ) -> torch.Tensor:
         """The last tensors are passed under the keywords in `named`."""
+        # Some kernels read their indices without a look at the strides.
+        tensors = tuple(x if x.is_floating_point() else x.contiguous() for x in tensors)
         count = len(tensors) - len(named)
         keywords = dict(keywords) | dict(zip(named, tensors[count:]))
         found = getattr(torch.ops.aten, op)(*tensors[:count], *arguments, **keywords)
@@ -76,9 +78,21 @@ class Lookup(Primitive):
         return (), ()
 
 
+def _bessel_i1_partial(g: Value, y: Value, x: Value) -> Value:
+    is_tiny = P.le(P.abs(x), torch.finfo(x.dtype).eps)
+    return g * P.where(is_tiny, 0.5, bessel_i0(x) - y / P.where(is_tiny, 1, x))
+
+
 erfinv = Special("erfinv", torch.erfinv, lambda g, y, x: math.sqrt(math.pi) / 2 * P.exp(y * y) * g)
 lgamma = Special("lgamma", torch.lgamma, lambda g, y, x: g * polygamma(x, order=0))
 polygamma: Polygamma = Polygamma("polygamma", lambda x, order: torch.polygamma(order, x))
+erfcx = Special("erfcx", torch.special.erfcx, lambda g, y, x: g * (2 * x * y - 2 / math.sqrt(math.pi)))
+ndtri = Special("ndtri", torch.special.ndtri, lambda g, y, x: g * math.sqrt(math.tau) * P.exp(y * y / 2))
+log_ndtr = Special(
+    "log_ndtr", torch.special.log_ndtr, lambda g, y, x: g / math.sqrt(math.tau) * P.exp(-(y + x * x / 2))
+)
+bessel_i0: Special = Special("bessel_i0", torch.i0, lambda g, y, x: g * bessel_i1(x))
+bessel_i1: Special = Special("bessel_i1", torch.special.i1, _bessel_i1_partial)
 prod = Product("prod")
 lookup = Lookup("lookup")
 

@@ -162,7 +162,8 @@ def test_modes_are_restored_when_a_fallback_raises(cpu):
             return torch.linalg.cholesky(x * 2)
 
     with pytest.raises(torch.linalg.LinAlgError):
-        cpu.compile(function, strict=False)(-torch.eye(3))
+        cpu.compile(function, fallback_ops="linalg_cholesky")(-torch.eye(3))
+    assert "f" in kinds()
     assert torch.is_grad_enabled()
     assert not torch.is_autocast_enabled("cpu")
 

@@ -74,6 +74,32 @@ FUNCTIONS = {
         y.prod(1),
         w.abs().lgamma(),
     ),
+    "special functions": lambda x, y, w: (
+        x.sigmoid().logit(),
+        x.logit(0.1),
+        torch.special.entr(y.abs()),
+        torch.special.log_ndtr(x),
+        y.i0(),
+        x.ldexp(w),
+        *y.frexp(),
+        torch.special.legendre_polynomial_p(x.detach(), w.detach().abs().ceil()),
+    ),
+    "medians": lambda x, y, w: (x.median(), x.round().add(x * 0).median(), y.where(y > 0, NAN).nanmedian()),
+    "distances": lambda x, y, w: (
+        *(torch.cdist(x[None], y[:3], p) for p in (0, 0.5, 1, 2, INF)),
+        torch.cdist(x, y, compute_mode="use_mm_for_euclid_dist"),
+        F.pdist(y),
+        x.renorm(2, 0, 2.0),
+    ),
+    "bilinear": lambda x, y, w: F.bilinear(x[:, :2], x[:, 2:], y.view(3, 2, 4), w[:3]),
+    "resampling": lambda x, y, w: (
+        F.grid_sample(x[None, None], y.view(1, 3, 4, 2), align_corners=True),
+        F.grid_sample(x[None, None].detach(), y.view(1, 3, 4, 2), "bicubic", "border", False),
+        F.affine_grid(w.view(1, 2, 3), [1, 1, 3, 4], align_corners=False),
+        F.max_unpool2d(*F.max_pool2d(x[None], 2, return_indices=True), 2),
+        F.fractional_max_pool2d(y[None], 2, (2, 3), _random_samples=w.detach()[:2].sigmoid().view(1, 1, 2)),
+        F.fold(x[None], (3, 4), 2),
+    ),
     "list ops": lambda x, y, w: (
         *torch._foreach_mul([x, w], [2, 3]),
         *torch._foreach_norm([x, w]),
@@ -125,6 +151,7 @@ INDEXING = {
         x.scatter(0, i.view(1, 4, 1), 7.0),
         x.index_copy(0, i[:2], x[3:]),
     ),
+    "put": lambda x, i: (x.put(i, x[0, :, 0], accumulate=True), x.put(-1 - i[:2], x[0, 0, :2])),
     "cross entropy": lambda x, i: (
         F.cross_entropy(x[..., 0].T, i),
         F.cross_entropy(x[..., 1].T, i, ignore_index=3, reduction="none"),
@@ -213,6 +240,11 @@ def test_gradients_at_ties_and_zeros(target):
 
     tied = [target.tensor([0.0, 2.0, -1.0, 2.0], grad=True) for _ in range(5)]
     target.check(function, *tied, target.tensor([0.0, 0.0], grad=True))
+
+
+@pytest.mark.parametrize("function", [torch.logit, torch.special.entr, torch.special.ndtri])
+def test_functions_of_probabilities_outside_their_range(target, function):
+    target.check(lambda x: function(x), target.tensor([-1.0, 0.0, 0.3, 1.0, 2.0, NAN], grad=True))
 
 
 def test_softmax_of_rows_with_infinities(target):

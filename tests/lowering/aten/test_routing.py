@@ -100,7 +100,9 @@ def test_function_in_a_checkpoint_with_changing_sizes(native, name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_in_low_precision(native, name):
-    native.check_accuracy(FUNCTIONS[name], *operands(native, dtype=torch.bfloat16))
+    # On a GPU, eager has no gradient of per-sample weights in bfloat16.
+    dtype = torch.float16 if (name, native.device) == ("embedding bag", "cuda") else torch.bfloat16
+    native.check_accuracy(FUNCTIONS[name], *operands(native, dtype=dtype))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -137,7 +139,7 @@ def test_embedding_bag_with_empty_bags_padding_and_a_last_offset(target, mode, d
         return pool(include_last_offset=True), pool(padding_idx=2), pool(padding_idx=0)
 
     ids, offsets = target.tensor([2, 2, 0, 4, 4, 2, 1], dtype), target.tensor([0, 0, 2, 2, 6, 7], dtype)
-    target.check(function, target.randn(5, 3), ids, offsets)
+    target.check(function, target.randn(5, 3), ids.repeat_interleave(2)[::2], offsets)
 
 
 def test_embedding_bag_with_a_sparse_gradient_falls_back(cpu):

@@ -9,6 +9,8 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import differentiate
 from fusionbackend.lowering.ir import PRIMITIVES, Builder, Primitive, TensorType
 from fusionbackend.lowering.ir.verify import verify
+from fusionbackend.lowering.prims import solvers
+from fusionbackend.lowering.prims.matrices import times, triangle_of
 
 
 def real(*shape, low=-2.0, high=2.0):
@@ -28,6 +30,16 @@ POOLS = {
     "max_pool2d_with_indices": ((3, 2), (2, 2), (0, 0), (1, 1), False),
 }
 HEADS = real(1, 2, 5, 8)
+TALL, WIDE, GRID = real(2, 3, 2), real(2, 2, 4), real(1, 2, 2, 2, low=-0.9, high=0.9)
+
+
+def square():
+    return real(2, 3, 3, low=-0.5, high=0.5)() + torch.diag(torch.tensor([1.0, 2, 3]))
+
+
+def _all_squared(results):
+    """Squares do not depend on the sign that a factorisation gives to a vector."""
+    return P.cat(*(P.reshape(x * x, shape=(x.numel,)) for x in results), dim=0)
 
 
 def _attention(q, k, v, *bias, causal=False):
@@ -134,6 +146,28 @@ CASES = [
         for op in POOLS
     ),
     ("erfinv", P.erfinv, [UNIT]),
+    *((name, PRIMITIVES[name], [ANY]) for name in ("erfcx", "log_ndtr", "bessel_i0", "bessel_i1")),
+    ("ndtri", P.ndtri, [real(2, 3, low=0.1, high=0.9)]),
+    ("grid_sample", functools.partial(P.grid_sample, settings=(0, 0, False)), [real(1, 2, 3, 4), GRID]),
+    *((name, PRIMITIVES[name], [square]) for name in ("inverse", "determinant", "matrix_exp")),
+    ("log_determinant", lambda a: solvers.log_determinant.results(a)[1], [square]),
+    ("solve", solvers.solve, [square, TALL]),
+    *(
+        ("solve_triangular", functools.partial(solvers.solve_triangular, **how), [square, TALL])
+        for how in ({"upper": True, "unitriangular": False}, {"upper": False, "unitriangular": True})
+    ),
+    ("cholesky", lambda a: solvers.cholesky(times(a, P.transpose(a))), [square]),
+    ("cholesky_solve", lambda a, b: solvers.cholesky_solve(triangle_of(a, upper=False), b), [square, TALL]),
+    ("eigh", lambda a: _all_squared(solvers.eigh.results(a + P.transpose(a), UPLO="L")), [square]),
+    *(
+        (name, lambda a, name=name: _all_squared(PRIMITIVES[name].results(a, rank=min(a.shape[1:]))), [make])
+        for name in ("svd", "qr")
+        for make in (square, TALL, WIDE)
+    ),
+    *(
+        ("pseudoinverse", functools.partial(solvers.pseudoinverse, named=(), hermitian=False), [make])
+        for make in (TALL, WIDE)
+    ),
     ("custom_gradient", _square_with_its_own_rule, [ANY]),
     ("restate", lambda x: x.builder.append(P.restate, [x], {"shape": x.shape})[0], [ANY]),
     ("lgamma", P.lgamma, [POSITIVE]),
@@ -188,8 +222,10 @@ def test_every_rule_has_a_case():
         return bool(prim.partials) if isinstance(prim, P.Pointwise) else type(prim).vjp is not Primitive.vjp
 
     with_rules = {name for name, prim in PRIMITIVES.items() if has_rule(prim)} | {"convert", "polygamma"}
-    # The rule of attention's backward only says that there is none.
-    assert with_rules - {"stop_gradient", "attention_backward"} == {case[0] for case in CASES}
+    # The rules of these backwards only say that there is none.
+    assert with_rules - {"stop_gradient", "attention_backward", "grid_sample_backward"} == {
+        case[0] for case in CASES
+    }
 
 
 def test_no_gradient_passes_stop_gradient():
