@@ -59,7 +59,7 @@ def test_an_executor_that_fails_hands_over(cpu):
     [
         (lambda: extend.register_op(torch.sin, abs), "expected an overload"),
         (lambda: extend.register_op(torch.ops.aten.sin_, abs), "writes to an argument"),
-        (lambda: extend.register_op(torch.ops.aten.special_i1), "has no lowering yet"),
+        (lambda: extend.register_op(torch.ops.aten.special_i0e), "has no lowering yet"),
         (lambda: extend.register_executor(type("Other", (), {"name": "triton"})), "already an executor"),
         (lambda: extend.register_executor(type("Other", (), {"name": "a b"})), "lower-case identifier"),
     ],
