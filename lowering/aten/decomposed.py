@@ -25,7 +25,6 @@ DECOMPOSED = frozenset(
         aten.im2col.default,
         aten.linalg_cross.default,
         *(getattr(packet, form) for packet in (aten.linspace, aten.logspace) for form in _RANGE_FORMS),
-        aten.native_dropout_backward.default,
         aten.pixel_shuffle.default,
         aten.pixel_unshuffle.default,
         aten.mvlgamma.default,

@@ -21,6 +21,7 @@ _ELEMENTWISE = (aten.copysign, aten.div, aten.floor_divide, aten.xlogy, aten.spe
 # Their results are channels-last if the input looks it, and otherwise contiguous.
 _FOLLOW_FORMAT_ON_CPU = (
     aten.channel_shuffle,
+    aten.max_unpool2d,
     *(aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d),
     *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training),
 )

@@ -17,21 +17,28 @@ import fusionbackend
 step = functools.partial(zoo.results, loss=True)
 SIZES = [(3, 13), (6, 9), (5, 11)]
 MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"]
-# The quick run has each family once, and each setting with two kinds of model.
+QUICK = {
+    "mixtral": ("checkpoints", "dynamic"),
+    "qwen3_moe": ("plain", "static"),
+    "gpt_oss": ("checkpoints", "static"),
+    "deepseek_v3": ("plain", "dynamic"),
+    "llava": ("checkpoints", "static"),
+    "wav2vec2": ("plain", "static"),
+}
 CASES = [
-    pytest.param(family, checkpoints, marks=[] if checkpoints == number % 2 else [pytest.mark.long])
-    for number, family in enumerate(zoo.ROUTING_FAMILIES)
-    for checkpoints in (False, True)
+    pytest.param(family, *setting, marks=[] if setting == QUICK[family] else [pytest.mark.long])
+    for family in zoo.ROUTING_FAMILIES
+    for setting in itertools.product(("plain", "checkpoints"), ("static", "dynamic"))
 ]
 
 
-@pytest.mark.parametrize(("family", "checkpoints"), CASES)
-def test_family_with_changing_lengths(native, family, checkpoints):
+@pytest.mark.parametrize(("family", "layers", "shapes"), CASES)
+def test_family(native, family, layers, shapes):
     model = zoo.build(family, native.device)
-    if checkpoints:
+    if layers == "checkpoints":
         zoo.checkpoint_layers(model)
-    compiled = native.compile(model, dynamic=True, fullgraph=False)
-    for rows, length in SIZES:
+    compiled = native.compile(model, dynamic=shapes == "dynamic", fullgraph=False)
+    for rows, length in SIZES if shapes == "dynamic" else SIZES[:1]:
         inputs = zoo.batch(family, native.device, rows, length, padded=True)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             got, want = step(compiled, model, inputs), step(model, model, inputs)

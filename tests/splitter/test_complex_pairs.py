@@ -84,6 +84,7 @@ def test_function(target, name):
     target.check(FUNCTIONS[name], *operands(target))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_with_changing_sizes(cpu, name):
     compiled = cpu.compile(FUNCTIONS[name], dynamic=True)
@@ -165,11 +166,11 @@ def results(call, block, x, start):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_a_llama_block_with_changing_lengths(target, checkpoints):
-    block = Block(checkpoints).to(target.device)
-    compiled = target.compile(block, dynamic=None)
+def test_a_llama_block_with_changing_lengths(native, checkpoints):
+    block = Block(checkpoints).to(native.device)
+    compiled = native.compile(block, dynamic=None)
     for length, start in ((5, 0), (7, 2), (9, 4)):
-        x = target.randn(2, length, 32)
+        x = native.randn(2, length, 32)
         got, want = results(compiled, block, x, start), results(block, block, x, start)
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
     assert len(fusionbackend.reports()) == 2

@@ -252,6 +252,11 @@ def test_softmax_of_rows_with_infinities(target):
     target.check(lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1), x.amax(1)), target.tensor(rows))
 
 
+def test_unpooling_keeps_eagers_layout(native):
+    x = native.randn(2, 3, 4, 4, grad=False).to(memory_format=torch.channels_last).requires_grad_()
+    native.check(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), x)
+
+
 def test_empty_and_scalar_tensors(target):
     def function(none, some, one):
         rows = none.reshape(0, 6)

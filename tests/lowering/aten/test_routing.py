@@ -285,12 +285,14 @@ def test_the_grouped_product_of_transformers_with_unaligned_sizes(target, dtype)
 @pytest.mark.parametrize(
     "settings",
     [
-        {"scale_factor": 2.0},
+        pytest.param({"scale_factor": 2.0}, marks=pytest.mark.long),
         {"scale_factor": 1.5},
-        {"scale_factor": 1.1, "mode": "nearest-exact"},
+        pytest.param({"scale_factor": 1.1, "mode": "nearest-exact"}, marks=pytest.mark.long),
         {"scale_factor": (0.5, 2.5), "mode": "bilinear"},
-        {"scale_factor": 1 / 3, "mode": "bicubic", "align_corners": True},
-        {"scale_factor": 0.75, "mode": "bilinear", "antialias": True},
+        pytest.param(
+            {"scale_factor": 1 / 3, "mode": "bicubic", "align_corners": True}, marks=pytest.mark.long
+        ),
+        pytest.param({"scale_factor": 0.75, "mode": "bilinear", "antialias": True}, marks=pytest.mark.long),
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )

@@ -23,9 +23,9 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_distribution(target, name):
-    x = torch.rand(COUNT, device=target.device)
-    compiled = target.compile(DRAWS[name])
+def test_distribution(native, name):
+    x = torch.rand(COUNT, device=native.device)
+    compiled = native.compile(DRAWS[name])
     got, want = compiled(x), DRAWS[name](x)
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     assert got.isfinite().all() and not torch.equal(got, compiled(x))

@@ -64,10 +64,11 @@ def operands(target, size=4):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_function(target, name):
-    target.check(FUNCTIONS[name], *operands(target))
+def test_function(native, name):
+    native.check(FUNCTIONS[name], *operands(native))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_in_a_checkpoint_with_changing_sizes(native, name):
     def function(a, b):
