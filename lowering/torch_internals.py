@@ -113,7 +113,9 @@ def set_attention_choices(choices: tuple[tuple[bool, ...], tuple[int, ...]]) -> 
 
 
 def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
-    tensors = (x for example in examples if isinstance(example, torch.Tensor) for x in plain_tensors_in(example))
+    tensors = (
+        x for example in examples if isinstance(example, torch.Tensor) for x in plain_tensors_in(example)
+    )
     fakes = [x for x in (*examples, *tensors) if isinstance(x, FakeTensor)]
     return fakes[0].fake_mode if fakes else detect_fake_mode() or FakeTensorMode(shape_env=ShapeEnv())
 
@@ -457,3 +459,6 @@ def nested_compiles_allowed() -> Iterator[None]:
         yield
     finally:
         frames.set_eval_frame_override(before)
+
+
+with_python_decompositions = enable_python_dispatcher

@@ -12,8 +12,11 @@ from torch import fx
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
-from fusionbackend.lowering.frontend.recording import Recorder
-from fusionbackend.lowering.frontend.records import (
+from fusionbackend.lowering.frontend.subgraph import check_lowers
+from fusionbackend.lowering.ir import Scope
+from fusionbackend.lowering.modes import Mode, mode_restored
+from fusionbackend.lowering.recording.recorder import Recorder
+from fusionbackend.lowering.recording.records import (
     AtenCall,
     Body,
     RecordedNode,
@@ -22,9 +25,6 @@ from fusionbackend.lowering.frontend.records import (
     TensorMeta,
     meta_of,
 )
-from fusionbackend.lowering.frontend.subgraph import check_lowers
-from fusionbackend.lowering.ir import Scope
-from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.symbolic.sizes import hint, product
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported

@@ -10,9 +10,9 @@ from torch import fx
 from torch.utils import checkpoint as torch_checkpoint
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.frontend.recording import Recorder
-from fusionbackend.lowering.frontend.records import AtenCall, Recording, Slot, TensorMeta
 from fusionbackend.lowering.ir import Recompute, Scope
+from fusionbackend.lowering.recording.recorder import Recorder
+from fusionbackend.lowering.recording.records import AtenCall, Recording, Slot, TensorMeta
 from fusionbackend.lowering.symbolic.sizes import Expr
 from fusionbackend.lowering.trees import map_leaves
 

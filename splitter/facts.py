@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx
 
-from fusionbackend.lowering.frontend.records import RecordedNode, TensorMeta
 from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.modes import Mode
+from fusionbackend.lowering.recording.records import RecordedNode, TensorMeta
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
 

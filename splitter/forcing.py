@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.frontend.records import Recording
+from fusionbackend.lowering.recording.records import Recording
 from fusionbackend.splitter.origins import op_name
 
 

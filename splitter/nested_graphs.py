@@ -12,7 +12,7 @@ from torch import fx
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
-from fusionbackend.lowering.frontend.records import Body, Nested, TensorMeta, meta_of
+from fusionbackend.lowering.recording.records import Body, Nested, TensorMeta, meta_of
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.facts import Fallback, NodeFacts, example_of
 from fusionbackend.splitter.preparing.opening import call_region

@@ -1,6 +1,7 @@
 """The subgraphs of a Dynamo graph."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
@@ -8,32 +9,39 @@ import torch
 from torch import fx
 
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.aten.scalars import SYMBOLIC
 from fusionbackend.lowering.frontend.eager_saving import EagerUse
-from fusionbackend.lowering.frontend.records import TensorMeta
 from fusionbackend.lowering.frontend.stepping import NodesFailed
 from fusionbackend.lowering.frontend.subgraph import lower_subgraph
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import KernelSettings, Mode
+from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter import stitching
 from fusionbackend.splitter.analysis import Analysis, Shared
 from fusionbackend.splitter.checkpoints import Checkpoint
 from fusionbackend.splitter.facts import Fallback, Memory, example_of
 from fusionbackend.splitter.partition import partition
+from fusionbackend.splitter.preparing.complex_pairs import as_pairs, has_complex
 from fusionbackend.splitter.preparing.data_assignments import restore_assignments
 from fusionbackend.splitter.preparing.numbers import carry_floats
 from fusionbackend.splitter.preparing.opening import opened
-from fusionbackend.splitter.preparing.subclasses import Unwrapped, has_wrappers, unwrapped
+from fusionbackend.splitter.preparing.subclasses import has_wrappers, unwrapped
 from fusionbackend.splitter.stitching import Runner, Subgraph
 from fusionbackend.splitter.symbols import symbols_in
 from fusionbackend.splitter.weight import heaviest
 
+# Makes a rewritten graph's function take and give what the graph did before.
+Border = Callable[[Callable[..., Any]], Callable[..., Any]]
+# Each restates a whole graph or none of it. In that case each op on such a tensor falls back.
+_TO_PLAIN_TENSORS = [(has_wrappers, unwrapped), (has_complex, as_pairs)]
+
 
 class Split:
     def __init__(
-        self, module: torch.nn.Module, graph: fx.Graph, analysis: Analysis, flat: Unwrapped | None
+        self, module: torch.nn.Module, graph: fx.Graph, analysis: Analysis, borders: Sequence[Border]
     ) -> None:
-        self._flat = flat
+        self._borders = borders
         self._module = module
         self._graph = graph
         self._analysis = analysis
@@ -166,7 +174,7 @@ class Split:
         run = stitching.stitch(
             self._module, self._graph, self._analysis, list(zip(self.subgraphs, runners, strict=True))
         )
-        return self._flat.around(run) if self._flat else run
+        return functools.reduce(lambda inner, around: around(inner), reversed(self._borders), run)
 
 
 def split_graph(
@@ -174,43 +182,38 @@ def split_graph(
 ) -> Split:
     """`forced_out` names ops that are to fall back even if they lower."""
     fake_mode = torch_internals.fake_mode_of([example_of(node) for node in module.graph.nodes])
-    is_wrapped = any(
-        has_wrappers(each.graph) for each in module.modules() if isinstance(each, fx.GraphModule)
-    )
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    rewrites = [rewrite for applies, rewrite in _TO_PLAIN_TENSORS if any(map(applies, graphs))]
     unshared: set[object] = set()
     while True:
-        root, graph = _prepared(module, example_inputs, None if is_wrapped else unshared)
-        flat, refusal = None, None
-        if is_wrapped:
+        # Those rewrites do not look into nested graphs.
+        root, graph = opened(module, None if rewrites else unshared)
+        restore_assignments(graph)
+        _attach_examples(graph, example_inputs)
+        carry_floats(graph)
+        borders, refusals = [], []
+        for rewrite in rewrites:
             try:
-                flat = unwrapped(graph, example_inputs, fake_mode)
-                graph = flat.graph
+                graph, border = rewrite(graph, fake_mode)
+                borders.append(border)
             except Unsupported as cause:
-                refusal = cause.detail
+                refusals.append(cause.detail)
         analysis = Analysis(root, graph, Shared(graph, fake_mode, forced_out))
         for facts in analysis.facts.values():
-            if refusal and facts.fallback and facts.fallback.reason is Reason.UNSUPPORTED_TENSOR:
-                detail = f"{facts.fallback.detail}, and cannot be taken apart, because {refusal}"
+            if refusals and facts.fallback and facts.fallback.reason is Reason.UNSUPPORTED_TENSOR:
+                detail = f"{facts.fallback.detail}, and cannot be taken apart: {refusals[0]}"
                 facts.fallback = dataclasses.replace(facts.fallback, detail=detail)
-        split = Split(root, graph, analysis, flat)
+        split = Split(root, graph, analysis, borders)
         if not (failed := split.failed_regions()):
             return split
         unshared |= failed
-
-
-def _prepared(
-    module: fx.GraphModule, example_inputs: Sequence[Any], unshared: Set[object] | None
-) -> tuple[torch.nn.Module, fx.Graph]:
-    root, graph = opened(module, unshared)
-    restore_assignments(graph)
-    _attach_examples(graph, example_inputs)
-    carry_floats(graph)
-    return root, graph
 
 
 def _attach_examples(graph: fx.Graph, example_inputs: Sequence[Any]) -> None:
     """Dynamo's fake inputs have lived through the graph; the given ones tell how they started."""
     for node, given in zip(graph.find_nodes(op="placeholder"), example_inputs, strict=True):
         example = node.meta.setdefault("example_value", given)
+        if not isinstance(given, (torch.Tensor, int, float, *SYMBOLIC)):
+            node.meta["object"] = given
         if isinstance(example, torch.Tensor) and example.requires_grad and not given.requires_grad:
             node.meta["example_value"] = example.detach()

@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "lowering/prims": ["lowering/symbolic", "lowering/ir"],
     "lowering/aten": ["lowering/symbolic", "lowering/ir", "lowering/prims"],
     "lowering/autodiff": ["lowering/symbolic", "lowering/ir", "lowering/prims"],
+    "lowering/recording": ["lowering/symbolic", "lowering/ir", "lowering/prims", "lowering/aten"],
     "splitter": ["lowering"],
     "executors": ["lowering"],
     "executors/planning": ["lowering", "executors/runtime"],

@@ -15,10 +15,10 @@ from fusionbackend.lowering.autodiff.nested import BodyPasses, differentiate_bod
 from fusionbackend.lowering.autodiff.passes import Border, Passes
 from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
 from fusionbackend.lowering.autodiff.vjp import active_values, reaching
-from fusionbackend.lowering.frontend.records import TensorMeta
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.ir import Program
 from fusionbackend.lowering.ir.stages import Context, Stage, Watcher, run_stages
+from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.transforms.assumptions import Check, split_off_check
 from fusionbackend.lowering.unsupported import Unsupported

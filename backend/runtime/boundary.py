@@ -7,9 +7,9 @@ import torch
 
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.errors import FusionBackendError
-from fusionbackend.lowering.frontend.records import AtenCall
 from fusionbackend.lowering.frontend.subgraph import Output, WriteBack
 from fusionbackend.lowering.ir import Origin
+from fusionbackend.lowering.recording.records import AtenCall
 from fusionbackend.lowering.symbolic.sizes import Expr, evaluate
 from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported

@@ -16,12 +16,12 @@ from fusionbackend.errors import FusionBackendError
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.passes import Border
 from fusionbackend.lowering.autodiff.saving import draws
-from fusionbackend.lowering.frontend.records import TensorMeta
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.ir import Program, TensorType
 from fusionbackend.lowering.ir.fingerprint import fingerprint
 from fusionbackend.lowering.ir.stages import Watcher
 from fusionbackend.lowering.modes import KernelSettings
+from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import densified
 from fusionbackend.lowering.transforms.assumptions import Check

@@ -9,11 +9,15 @@ from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order
 
+_ROW_MAJOR_SOLVERS = ("matrix_exp", "pseudoinverse")
+
 
 class TorchLayouts(Layouts):
     def suits(self, node: Node, position: int, layout: Strided) -> bool:
         if node.prim is P.matmul:
             return position == 2 or _is_matrix(layout)
+        if node.prim in (P.grouped_matmul, P.grouped_outer):
+            return position == 2 or _suits_grouped_product(layout)
         if node.prim is P.write_rows:
             return _is_matrix(layout)
         if node.prim in P.ATTENTION:
@@ -31,6 +35,8 @@ class TorchLayouts(Layouts):
             orders = [memory_order(x.shape, s) for x, s in zip(node.inputs, operands) if s and x.rank == rank]
             order = channels_last if channels_last in orders else range(rank)
             return [dense_strides(value.shape, order) for value in node.outputs]
+        if isinstance(node.prim, P.Solver) and node.prim.name not in _ROW_MAJOR_SOLVERS:
+            return [_lapack_strides(value, node.inputs[0].rank) for value in node.outputs]
         return None
 
     def model_for(self, node: Node, position: int) -> Value | None:
@@ -47,6 +53,19 @@ def _is_matrix(layout: Strided) -> bool:
     row_major = (column_step == 1 or columns == 1) and (rows == 1 or hint(row_step) >= hint(columns))
     column_major = (row_step == 1 or rows == 1) and (columns == 1 or hint(column_step) >= hint(rows))
     return row_major or column_major
+
+
+def _suits_grouped_product(layout: Strided) -> bool:
+    """Groups of rows must lie in rows. The call itself copies an operand that turns out not to be aligned."""
+    return _is_matrix(layout) and (len(layout.shape) == 3 or layout.strides[1] == 1 or layout.shape[1] == 1)
+
+
+def _lapack_strides(result: Value, matrix_rank: int) -> Shape:
+    """Matrices lie in columns."""
+    rank = result.rank
+    return dense_strides(
+        result.shape, (*range(rank - 2), rank - 1, rank - 2) if rank == matrix_rank else range(rank)
+    )
 
 
 def _attention_strides(node: Node, operands: Sequence[Shape | None]) -> list[Shape]:

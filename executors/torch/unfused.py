@@ -51,6 +51,10 @@ def _products(node: Node) -> Size:
         return node.output.numel * node.inputs[0].shape[-1]
     if node.prim is P.write_rows:
         return node.inputs[1].numel * node.output.shape[1]
+    if node.prim is P.grouped_matmul:
+        return node.output.numel * node.inputs[0].shape[1]
+    if node.prim is P.grouped_outer:
+        return node.inputs[0].numel * node.inputs[1].shape[1]
     if node.prim is P.convolution:
         return node.output.numel * product(node.inputs[1].shape[1:])
     if node.prim in P.ATTENTION:

@@ -2,16 +2,22 @@
 
 from fusionbackend.lowering.aten import (
     activations,
+    distances,
     factories,
+    grouped,
     indexing,
     linalg,
     losses,
+    masked_writes,
     movement,
     norms,
     pointwise,
     pooling,
     reductions,
+    sampling,
     searches,
+    segments,
+    solvers,
     special,
     views,
 )

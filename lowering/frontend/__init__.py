@@ -1,1 +1,1 @@
-"""From Dynamo's nodes to a program: recording, views and writes, subgraphs."""
+"""Turns recorded nodes, with their views and writes, into programs."""

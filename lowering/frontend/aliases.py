@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from fusionbackend.lowering.frontend.records import AtenCall, TensorMeta
 from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.recording.records import AtenCall, TensorMeta
 
 
 @dataclass(eq=False)

@@ -10,9 +10,9 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.frontend.aliases import TracedTensor
-from fusionbackend.lowering.frontend.records import Body, Nested, RecordedNode, Slot
 from fusionbackend.lowering.frontend.tracer import Tracer
 from fusionbackend.lowering.ir import Builder, Program, Value
+from fusionbackend.lowering.recording.records import Body, Nested, RecordedNode, Slot
 from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.lowering.unsupported import Unsupported
 

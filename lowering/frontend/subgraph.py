@@ -8,11 +8,11 @@ from typing import Any
 from fusionbackend.lowering.autodiff.vjp import active_values
 from fusionbackend.lowering.frontend.aliases import Alias, Storage, TracedTensor, ViewStep
 from fusionbackend.lowering.frontend.eager_saving import EagerUse, use_of_inputs, use_of_outputs
-from fusionbackend.lowering.frontend.records import RecordedNode, Recording, Slot, TensorMeta
 from fusionbackend.lowering.frontend.stepping import trace_steps
 from fusionbackend.lowering.frontend.tracer import Tracer
 from fusionbackend.lowering.ir import Program, Value
 from fusionbackend.lowering.ir.dtypes import DTYPES
+from fusionbackend.lowering.recording.records import RecordedNode, Recording, Slot, TensorMeta
 from fusionbackend.lowering.symbolic.sizes import Shape, product
 from fusionbackend.lowering.symbolic.strides import densified, is_dense
 from fusionbackend.lowering.trees import leaves

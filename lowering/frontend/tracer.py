@@ -15,10 +15,10 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.scalars import HOST_FLOAT
 from fusionbackend.lowering.frontend.aliases import Alias, Storage, TracedTensor, ViewStep
 from fusionbackend.lowering.frontend.foreign_calls import lower_foreign
-from fusionbackend.lowering.frontend.records import AtenCall, OwnBackward, Recording, Slot, TensorMeta
 from fusionbackend.lowering.ir import Builder, Kind, Node, Program, Recompute, Scope, TensorType, Value
 from fusionbackend.lowering.ir.matching import base_of, chain_to
 from fusionbackend.lowering.ir.rewriting import Copier
+from fusionbackend.lowering.recording.records import AtenCall, OwnBackward, Recording, Slot, TensorMeta
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import may_overlap
 from fusionbackend.lowering.trees import leaves, map_leaves

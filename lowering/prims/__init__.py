@@ -3,7 +3,17 @@
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
 from fusionbackend.lowering.prims.effects import assertion, assumption
 from fusionbackend.lowering.prims.foreign import foreign, generator_state, require_zero, wait
-from fusionbackend.lowering.prims.indexing import coordinates_along, gather, order, pick, scatter, take_along
+from fusionbackend.lowering.prims.grouped import grouped_matmul, grouped_outer, grouped_product
+from fusionbackend.lowering.prims.indexing import (
+    coordinates_along,
+    gather,
+    order,
+    pick,
+    scatter,
+    scatter_reduce,
+    take_along,
+    triangle,
+)
 from fusionbackend.lowering.prims.linalg import (
     convolution,
     convolution_backward,
@@ -79,11 +89,13 @@ from fusionbackend.lowering.prims.pointwise import (
     where,
     widen,
 )
-from fusionbackend.lowering.prims.pooling import pool, pool_backward
+from fusionbackend.lowering.prims.pooling import grid_sample, grid_sample_backward, pool, pool_backward
 from fusionbackend.lowering.prims.reductions import (
     amax,
     amin,
+    cumprod,
     cumsum,
+    logcumsumexp,
     mean,
     peak_and_total,
     softmax_stats,
@@ -91,6 +103,7 @@ from fusionbackend.lowering.prims.reductions import (
     sum,
     sum_widely,
 )
+from fusionbackend.lowering.prims.solvers import Solver
 from fusionbackend.lowering.prims.sources import (
     TensorData,
     constant,
@@ -104,7 +117,19 @@ from fusionbackend.lowering.prims.sources import (
     uniform,
     uninitialised,
 )
-from fusionbackend.lowering.prims.special import erfinv, lgamma, look_up, lookup, polygamma, prod
+from fusionbackend.lowering.prims.special import (
+    bessel_i0,
+    bessel_i1,
+    erfcx,
+    erfinv,
+    lgamma,
+    log_ndtr,
+    look_up,
+    lookup,
+    ndtri,
+    polygamma,
+    prod,
+)
 from fusionbackend.lowering.prims.views import (
     Strided,
     View,

@@ -47,7 +47,7 @@ class Product(Primitive):
 
 
 class Lookup(Primitive):
-    """One result of an ATen op that has no gradient: positions, counts or signs."""
+    """One result of an ATen op, without a gradient: positions, counts, signs or a value to give one."""
 
     kind = Kind.LIBRARY
 
@@ -57,18 +57,42 @@ class Lookup(Primitive):
         return TensorType(shape, dtype, x.device)
 
     def reference(
-        self, *tensors: torch.Tensor, op: str, arguments: Any, keywords: Any, result: int | None, **_: Any
+        self,
+        *tensors: torch.Tensor,
+        op: str,
+        arguments: Any,
+        keywords: Any,
+        result: int | None,
+        named: Any = (),
+        **_: Any,
     ) -> torch.Tensor:
-        found = getattr(torch.ops.aten, op)(*tensors, *arguments, **dict(keywords))
+        """The last tensors are passed under the keywords in `named`."""
+        # Some kernels read their indices without a look at the strides.
+        tensors = tuple(x if x.is_floating_point() else x.contiguous() for x in tensors)
+        count = len(tensors) - len(named)
+        keywords = dict(keywords) | dict(zip(named, tensors[count:]))
+        found = getattr(torch.ops.aten, op)(*tensors[:count], *arguments, **keywords)
         return found if result is None else found[result]
 
     def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
         return (), ()
 
 
+def _bessel_i1_partial(g: Value, y: Value, x: Value) -> Value:
+    is_tiny = P.le(P.abs(x), torch.finfo(x.dtype).eps)
+    return g * P.where(is_tiny, 0.5, bessel_i0(x) - y / P.where(is_tiny, 1, x))
+
+
 erfinv = Special("erfinv", torch.erfinv, lambda g, y, x: math.sqrt(math.pi) / 2 * P.exp(y * y) * g)
 lgamma = Special("lgamma", torch.lgamma, lambda g, y, x: g * polygamma(x, order=0))
 polygamma: Polygamma = Polygamma("polygamma", lambda x, order: torch.polygamma(order, x))
+erfcx = Special("erfcx", torch.special.erfcx, lambda g, y, x: g * (2 * x * y - 2 / math.sqrt(math.pi)))
+ndtri = Special("ndtri", torch.special.ndtri, lambda g, y, x: g * math.sqrt(math.tau) * P.exp(y * y / 2))
+log_ndtr = Special(
+    "log_ndtr", torch.special.log_ndtr, lambda g, y, x: g / math.sqrt(math.tau) * P.exp(-(y + x * x / 2))
+)
+bessel_i0: Special = Special("bessel_i0", torch.i0, lambda g, y, x: g * bessel_i1(x))
+bessel_i1: Special = Special("bessel_i1", torch.special.i1, _bessel_i1_partial)
 prod = Product("prod")
 lookup = Lookup("lookup")
 
@@ -81,5 +105,7 @@ def look_up(
     result: int | None = None,
     **keywords: Any,
 ) -> Value:
-    call = {"op": op, "arguments": arguments, "keywords": tuple(keywords.items()), "result": result}
-    return lookup(*tensors, shape=type.shape, dtype=type.dtype, **call)
+    named = {name: x for name, x in keywords.items() if isinstance(x, Value)}
+    settings = tuple(item for item in keywords.items() if item[0] not in named)
+    call = {"op": op, "arguments": arguments, "keywords": settings, "named": tuple(named), "result": result}
+    return lookup(*tensors, *named.values(), shape=type.shape, dtype=type.dtype, **call)

@@ -18,9 +18,9 @@ from torch import Tensor, fx
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC
-from fusionbackend.lowering.frontend.own_backward import steps_of_backward
-from fusionbackend.lowering.frontend.recording import with_history
 from fusionbackend.lowering.modes import Mode, mode_restored
+from fusionbackend.lowering.recording.own_backward import steps_of_backward
+from fusionbackend.lowering.recording.recorder import with_history
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.facts import example_of
@@ -47,16 +47,13 @@ def _gives_wrappers(node: fx.Node) -> bool:
 
 
 @dataclass
-class Unwrapped:
-    graph: fx.Graph
+class _Border:
     # For each of the old graph's inputs and outputs that is a wrapper, its form.
     inputs: list[Form | None]
     outputs: list[Form | None]
     written_inputs: list[int]
 
     def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """The old graph as a function, given the new one."""
-
         def call(*args: Any) -> Any:
             with torch.enable_grad():
                 parts = [
@@ -70,10 +67,12 @@ class Unwrapped:
         return call
 
 
-def unwrapped(graph: fx.Graph, example_inputs: Sequence[Any], fake_mode: Any) -> Unwrapped:
-    """Raises `Unsupported` if some node cannot be rewritten."""
-    given = zip(graph.find_nodes(op="placeholder"), example_inputs)
-    objects = {node: x for node, x in given if not isinstance(x, (Tensor, int, float, *SYMBOLIC))}
+def unwrapped(graph: fx.Graph, fake_mode: Any) -> tuple[fx.Graph, Callable[..., Any]]:
+    """The new graph, and what makes its function the old one's. Raises if some node cannot be rewritten."""
+    # Dynamo's guards keep such an input, a device mesh for one, the same.
+    objects = {
+        node: node.meta["object"] for node in graph.find_nodes(op="placeholder") if "object" in node.meta
+    }
     with mode_restored(), torch_internals.tracing(fake_mode), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _join_stateful(graph)
@@ -83,7 +82,8 @@ def unwrapped(graph: fx.Graph, example_inputs: Sequence[Any], fake_mode: Any) ->
             raise
         except Exception as error:
             raise Unsupported(f"its backward could not be traced: {error!r}", Reason.OWN_BACKWARD) from error
-        return _Rewrite(graph, objects, gradients).result
+        rewrite = _Rewrite(graph, objects, gradients)
+    return rewrite.graph, rewrite.border.around
 
 
 def _join_stateful(graph: fx.Graph) -> None:
@@ -290,7 +290,7 @@ class _Apart:
 
 class _Rewrite:
     def __init__(self, old: fx.Graph, objects: dict[fx.Node, Any], gradients: _Gradients) -> None:
-        self._graph, self._objects, self._gradients = fx.Graph(), objects, gradients
+        self.graph, self._objects, self._gradients = fx.Graph(), objects, gradients
         self._values: dict[fx.Node, Any] = {}
         self._written: set[int] = set()
         inputs = list(old.find_nodes(op="placeholder"))
@@ -300,9 +300,8 @@ class _Rewrite:
         for node in (node for node in nodes if node.op != "placeholder"):
             self._values[node] = self._rewritten(node)
         results = leaves(output.args, fx.Node)
-        self._graph.output(tuple(self._passed(x) if _is_wrapped(x) else self._values[x] for x in results))
-        self.result = Unwrapped(
-            self._graph,
+        self.graph.output(tuple(self._passed(x) if _is_wrapped(x) else self._values[x] for x in results))
+        self.border = _Border(
             [gradients.form(x) if _gives_wrappers(x) else None for x in inputs],
             [gradients.form(x) if _is_wrapped(x) else None for x in results],
             [i for i, x in enumerate(inputs) if _is_wrapped(x) and self._written & _memories(x)],
@@ -310,10 +309,10 @@ class _Rewrite:
 
     def _add_input(self, node: fx.Node) -> None:
         if not _gives_wrappers(node):
-            self._values[node] = self._graph.node_copy(node)
+            self._values[node] = self.graph.node_copy(node)
             return
         parts = [
-            self._graph.placeholder(f"{node.name}_{i}") for i in range(len(parts_of(example_of(node))[0]))
+            self.graph.placeholder(f"{node.name}_{i}") for i in range(len(parts_of(example_of(node))[0]))
         ]
         self._values[node] = self._described(node, example_of(node), parts)
 
@@ -329,7 +328,7 @@ class _Rewrite:
         """Nodes that give known numbers are never run."""
         if not isinstance(value, SYMBOLIC):
             return value
-        node = self._graph.call_function(operator.pos)
+        node = self.graph.call_function(operator.pos)
         node.meta["example_value"] = value
         return node
 
@@ -350,7 +349,7 @@ class _Rewrite:
         if node not in self._gradients.steps:
             if node.op == "get_attr" and _gives_wrappers(node):
                 raise Unsupported("a tensor subclass is a constant of the graph", Reason.UNSUPPORTED_TENSOR)
-            copy = self._graph.node_copy(node, self._values.__getitem__)
+            copy = self.graph.node_copy(node, self._values.__getitem__)
             if _gives_wrappers(node):  # A collective that is in flight.
                 copy.meta["example_value"] = map_leaves(
                     example, lambda x: parts_of(x)[0][0] if is_wrapper(x) else x
@@ -405,14 +404,14 @@ class _Rewrite:
         return None if example is None else self._values[changed[0]]
 
     def _call(self, node: fx.Node, target: OnParts, operands: Sequence[Any], example: Any) -> Any:
-        call, items = self._graph.call_function(target, tuple(operands)), list[fx.Node]()
+        call, items = self.graph.call_function(target, tuple(operands)), list[fx.Node]()
 
         def result(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return self._number(leaf)
             start = len(items)
             items.extend(
-                self._graph.call_function(operator.getitem, (call, start + i))
+                self.graph.call_function(operator.getitem, (call, start + i))
                 for i in range(len(parts_of(leaf)[0]))
             )
             return self._described(node, leaf, items[start:])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.frontend.recording import with_history
+from fusionbackend.lowering.recording.recorder import with_history
 from fusionbackend.lowering.symbolic.strides import with_strides
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.splitter.preparing import dtensors

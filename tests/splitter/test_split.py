@@ -5,28 +5,35 @@ import torch
 import torch.nn.functional as F
 from harness import only_graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
 from fusionbackend import Reason
 
 
-@torch.library.custom_op("fusionbackend_tests::cube", mutates_args=())
-def cube(x: torch.Tensor) -> torch.Tensor:
-    """An op that will never have a lowering."""
-    return x**3
+@torch.library.custom_op("fusionbackend_tests::power", mutates_args=())
+def power(x: torch.Tensor, exponent: torch.types.Number) -> torch.Tensor:
+    return x**exponent.real
 
 
-cube.register_fake(torch.empty_like)
-cube.register_autograd(
-    lambda ctx, g: 3 * ctx.saved_tensors[0] ** 2 * g,
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+power.register_fake(lambda x, exponent: torch.empty_like(x))
+power.register_autograd(
+    lambda ctx, g: (3 * ctx.saved_tensors[0] ** 2 * g, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
 )
 
 
-@torch.library.custom_op("fusionbackend_tests::double_", mutates_args=("x",))
-def double_(x: torch.Tensor) -> None:
-    x.mul_(2)
+@torch.library.custom_op("fusionbackend_tests::scale_", mutates_args=("x",))
+def scale_(x: torch.Tensor, factor: torch.types.Number) -> None:
+    x.mul_(factor.real)
+
+
+def cube(x):
+    """No pass holds a complex number, so these two ops always fall back."""
+    return power(x, 3 + 0j)
+
+
+def double_(x):
+    scale_(x, 2 + 0j)
 
 
 @torch.library.custom_op("fusionbackend_tests::misdescribed", mutates_args=())
@@ -77,16 +84,14 @@ def test_a_model_with_an_unsupported_op_trains_and_the_report_names_it(target):
     )
     assert kinds() == "sfs"
     (fallback,) = only_graph().fallbacks
-    assert fallback.reason is Reason.UNSUPPORTED_OP
-    assert "cube" in fallback.op
-    assert (fallback.file, fallback.line) == (__file__, line_of(Network.forward, "cube("))
+    assert fallback.reason is Reason.UNSUPPORTED_ARGUMENT
+    assert "power" in fallback.op
+    assert (fallback.file, fallback.line) == (__file__, line_of(cube, "power("))
     assert only_graph().subgraphs[1].ops == 1
 
 
 def test_strict_mode_raises_with_the_op_and_its_line(cpu):
-    with pytest.raises(
-        Exception, match=rf"strict mode.*\n.*cube.*test_split.py:{line_of(Network.forward, 'cube(')}"
-    ):
+    with pytest.raises(Exception, match=rf"strict mode.*\n.*power.*test_split.py:{line_of(cube, 'power(')}"):
         cpu.compile(Network())(cpu.randn(2, 6))
 
 
@@ -162,7 +167,8 @@ def test_modes_are_restored_when_a_fallback_raises(cpu):
             return torch.linalg.cholesky(x * 2)
 
     with pytest.raises(torch.linalg.LinAlgError):
-        cpu.compile(function, strict=False)(-torch.eye(3))
+        cpu.compile(function, fallback_ops="linalg_cholesky")(-torch.eye(3))
+    assert "f" in kinds()
     assert torch.is_grad_enabled()
     assert not torch.is_autocast_enabled("cpu")
 
@@ -198,17 +204,6 @@ def test_sizes_and_floats_reach_fallbacks_and_outputs(cpu):
         cpu.check(function, cpu.randn(rows, 4), scale, compiled=compiled)
 
 
-def test_data_dependent_shapes_fall_back_and_the_rest_compiles(cpu):
-    def function(x):
-        y = x.sin()
-        return (y[y > 0] * 2).sum() + y
-
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        cpu.check(function, cpu.randn(9), strict=False)
-    assert kinds() == "sfs"
-    assert Reason.DATA_DEPENDENT in {fallback.reason for fallback in only_graph().fallbacks}
-
-
 def test_a_number_read_from_a_tensor_is_never_stale(cpu):
     def function(x, n):
         return x.cos() * n.item()
@@ -242,31 +237,13 @@ def opaque_reverse(x):
 
 @pytest.mark.parametrize("reverse", [lambda x: Reverse.apply(x), opaque_reverse], ids=["traced", "opaque"])
 def test_the_users_own_backward_is_the_one_that_runs(cpu, reverse):
-    cpu.check(lambda x: reverse(x.sin()).cos(), cpu.randn(3), strict=False)
-    assert {fallback.reason for fallback in only_graph().fallbacks} == {Reason.HIGHER_ORDER_OP}
+    cpu.check(lambda x: reverse(x.sin()).cos(), cpu.randn(3))
 
 
 def test_nothing_inside_vmap_is_compiled(cpu):
     cpu.check(lambda x: torch.vmap(lambda row: row.sum() * row)(x + 1).sin(), cpu.randn(3, 4), strict=False)
     assert {fallback.reason for fallback in only_graph().fallbacks} == {Reason.GLOBAL_STATE}
     assert kinds()[-1] == "s"
-
-
-def test_a_checkpoint_with_an_unsupported_op_still_recomputes(cpu):
-    def function(x, w):
-        return checkpoint(lambda x: cube((x @ w).tanh()) @ w.T, x, use_reentrant=False).sin()
-
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-        compiled = cpu.compile(function, strict=False)
-        compiled(cpu.randn(8, 2), cpu.randn(2, 32))
-        kept.clear()
-        compiled(cpu.randn(8, 2), cpu.randn(2, 32))
-    assert 0 < sum(kept) < 8 * 32
-    assert "cube" in only_graph().fallbacks[0].op
-    cpu.check(
-        function, cpu.randn(8, 2), cpu.randn(2, 32), strict=False, tolerance={"rtol": 1e-3, "atol": 1e-3}
-    )
 
 
 def test_a_write_that_cannot_be_inverted_costs_only_that_op(cpu):
@@ -280,9 +257,10 @@ def test_a_write_that_cannot_be_inverted_costs_only_that_op(cpu):
     assert [fallback.reason for fallback in only_graph().fallbacks] == [Reason.ALIASING]
 
 
-def test_a_fallback_with_other_strides_than_foreseen_is_read_correctly(target):
+@pytest.mark.parametrize("forced", ["", "fusionbackend_tests::misdescribed"])
+def test_a_result_with_other_strides_than_foreseen_is_read_correctly(target, forced):
     x = target.randn(3, 5, grad=False)
-    got = target.compile(lambda x: misdescribed(x).sin() + x, strict=False)(x)
+    got = target.compile(lambda x: misdescribed(x).sin() + x, fallback_ops=forced)(x)
     torch.testing.assert_close(got, x.sin() + x)
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from harness import only_graph
 from torch.nn.attention.flex_attention import flex_attention
-from torch.utils.checkpoint import checkpoint
 
 from fusionbackend import Reason, pipeline
 from fusionbackend.compiling import fallbacks
@@ -39,7 +38,7 @@ def block(x):
 
 
 def mostly_in_eager(x):
-    return checkpoint(block, x, use_reentrant=False).sum()
+    return x * torch.special.bessel_j0(torch.special.bessel_j0(x.detach()))
 
 
 def mostly_compiled(x):

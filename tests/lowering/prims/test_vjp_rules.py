@@ -1,5 +1,7 @@
 """Every VJP rule against central finite differences, in float64."""
 
+import functools
+
 import pytest
 import torch
 
@@ -7,24 +9,37 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import differentiate
 from fusionbackend.lowering.ir import PRIMITIVES, Builder, Primitive, TensorType
 from fusionbackend.lowering.ir.verify import verify
+from fusionbackend.lowering.prims import solvers
+from fusionbackend.lowering.prims.matrices import times, triangle_of
 
 
 def real(*shape, low=-2.0, high=2.0):
     return lambda: torch.rand(shape, dtype=torch.float64) * (high - low) + low
 
 
-def fixed(values):
-    return lambda: torch.tensor(values)
+def fixed(values, dtype=None):
+    return lambda: torch.tensor(values, dtype=dtype)
 
 
 ANY, POSITIVE, UNIT = real(2, 3), real(2, 3, low=0.5), real(2, 3, low=-0.9, high=0.9)
 ROWS, COLUMNS = fixed([2, 0, 2]), fixed([1, 3, 1])
+ENDS = fixed([2, 2, 5], torch.int32)
 CONVOLUTION = ((2, 1), (1, 0), (1, 1), False, (0, 0), 2)
 POOLS = {
     "_adaptive_avg_pool2d": ((2, 2),),
     "max_pool2d_with_indices": ((3, 2), (2, 2), (0, 0), (1, 1), False),
 }
 HEADS = real(1, 2, 5, 8)
+TALL, WIDE, GRID = real(2, 3, 2), real(2, 2, 4), real(1, 2, 2, 2, low=-0.9, high=0.9)
+
+
+def square():
+    return real(2, 3, 3, low=-0.5, high=0.5)() + torch.diag(torch.tensor([1.0, 2, 3]))
+
+
+def _all_squared(results):
+    """Squares do not depend on the sign that a factorisation gives to a vector."""
+    return P.cat(*(P.reshape(x * x, shape=(x.numel,)) for x in results), dim=0)
 
 
 def _attention(q, k, v, *bias, causal=False):
@@ -84,6 +99,24 @@ CASES = [
     ),
     ("softmax_stats", _log_sum_exp, [ANY]),
     ("cumsum", lambda x: P.cumsum(x, dim=1), [ANY]),
+    ("cumprod", lambda x: P.cumprod(x, dim=1), [lambda: real(4, 4)() * torch.ones(4, 4).triu().roll(1, 1)]),
+    ("logcumsumexp", lambda x: P.logcumsumexp(x, dim=1), [ANY]),
+    *(
+        (
+            "scatter_reduce",
+            functools.partial(P.scatter_reduce, dim=0, reduce=reduce, include_self=keeps),
+            [real(4), real(3), ROWS],
+        )
+        for reduce in ("amax", "amin", "prod")
+        for keeps in (True, False)
+    ),
+    ("grouped_matmul", P.grouped_product, [real(6, 2), real(3, 2, 4), ENDS]),
+    (
+        "grouped_matmul",
+        functools.partial(P.grouped_product, transposed=True),
+        [real(6, 2), real(3, 4, 2), ENDS],
+    ),
+    ("grouped_outer", P.grouped_outer, [real(6, 2), real(6, 3), ENDS]),
     ("gather", P.gather, [real(3, 4, 2), ROWS, COLUMNS]),
     ("pick", lambda x, index: P.pick(x, index, dim=1), [ANY, fixed([[2], [0]])]),
     ("scatter", lambda *args: P.scatter(*args, accumulate=True), [real(3, 4), real(3), ROWS, COLUMNS]),
@@ -113,6 +146,28 @@ CASES = [
         for op in POOLS
     ),
     ("erfinv", P.erfinv, [UNIT]),
+    *((name, PRIMITIVES[name], [ANY]) for name in ("erfcx", "log_ndtr", "bessel_i0", "bessel_i1")),
+    ("ndtri", P.ndtri, [real(2, 3, low=0.1, high=0.9)]),
+    ("grid_sample", functools.partial(P.grid_sample, settings=(0, 0, False)), [real(1, 2, 3, 4), GRID]),
+    *((name, PRIMITIVES[name], [square]) for name in ("inverse", "determinant", "matrix_exp")),
+    ("log_determinant", lambda a: solvers.log_determinant.results(a)[1], [square]),
+    ("solve", solvers.solve, [square, TALL]),
+    *(
+        ("solve_triangular", functools.partial(solvers.solve_triangular, **how), [square, TALL])
+        for how in ({"upper": True, "unitriangular": False}, {"upper": False, "unitriangular": True})
+    ),
+    ("cholesky", lambda a: solvers.cholesky(times(a, P.transpose(a))), [square]),
+    ("cholesky_solve", lambda a, b: solvers.cholesky_solve(triangle_of(a, upper=False), b), [square, TALL]),
+    ("eigh", lambda a: _all_squared(solvers.eigh.results(a + P.transpose(a), UPLO="L")), [square]),
+    *(
+        (name, lambda a, name=name: _all_squared(PRIMITIVES[name].results(a, rank=min(a.shape[1:]))), [make])
+        for name in ("svd", "qr")
+        for make in (square, TALL, WIDE)
+    ),
+    *(
+        ("pseudoinverse", functools.partial(solvers.pseudoinverse, named=(), hermitian=False), [make])
+        for make in (TALL, WIDE)
+    ),
     ("custom_gradient", _square_with_its_own_rule, [ANY]),
     ("restate", lambda x: x.builder.append(P.restate, [x], {"shape": x.shape})[0], [ANY]),
     ("lgamma", P.lgamma, [POSITIVE]),
@@ -167,8 +222,10 @@ def test_every_rule_has_a_case():
         return bool(prim.partials) if isinstance(prim, P.Pointwise) else type(prim).vjp is not Primitive.vjp
 
     with_rules = {name for name, prim in PRIMITIVES.items() if has_rule(prim)} | {"convert", "polygamma"}
-    # The rule of attention's backward only says that there is none.
-    assert with_rules - {"stop_gradient", "attention_backward"} == {case[0] for case in CASES}
+    # The rules of these backwards only say that there is none.
+    assert with_rules - {"stop_gradient", "attention_backward", "grid_sample_backward"} == {
+        case[0] for case in CASES
+    }
 
 
 def test_no_gradient_passes_stop_gradient():

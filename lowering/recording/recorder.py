@@ -13,11 +13,11 @@ import torch
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
-from fusionbackend.lowering.frontend import eager_forms, found_sizes
-from fusionbackend.lowering.frontend.call_log import CallLog
-from fusionbackend.lowering.frontend.own_backward import record_own_backward
-from fusionbackend.lowering.frontend.records import Recording, Slot, TensorMeta
 from fusionbackend.lowering.modes import Mode, mode_restored
+from fusionbackend.lowering.recording import eager_forms, found_sizes
+from fusionbackend.lowering.recording.call_log import CallLog
+from fusionbackend.lowering.recording.own_backward import record_own_backward
+from fusionbackend.lowering.recording.records import Recording, Slot, TensorMeta
 from fusionbackend.lowering.trees import leaves, map_leaves
 
 

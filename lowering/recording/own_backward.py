@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fusionbackend.lowering import aten, torch_internals
-from fusionbackend.lowering.frontend.call_log import CallLog
-from fusionbackend.lowering.frontend.records import AtenCall, OwnBackward, Recording, Slot, meta_of
+from fusionbackend.lowering.recording.call_log import CallLog
+from fusionbackend.lowering.recording.records import AtenCall, OwnBackward, Recording, Slot, meta_of
 from fusionbackend.lowering.torch_internals import OpOverload, storage_identity
 from fusionbackend.lowering.trees import leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
