@@ -165,7 +165,8 @@ def main() -> int:
         nargs="+",
         type=_backend,
         default=list(backends.NAMES),
-        help=f"from {', '.join(backends.NAMES)}; fusionbackend:a+b picks executors",
+        help=f"from {', '.join(backends.NAMES)}; fusionbackend:a+b picks executors, "
+        "and fusionbackend:a=b sets a switch",
     )
     parser.add_argument("--rounds", type=_positive, default=3)
     parser.add_argument("--steps", type=_positive, default=8, help="steps in a round")

@@ -35,6 +35,7 @@ from fusionbackend.splitter.nested_graphs import InnerFallback, body_of, is_nest
 from fusionbackend.splitter.origins import is_in_place, op_name, origin_of
 from fusionbackend.splitter.plain_values import builds_record, is_constant, is_query
 from fusionbackend.splitter.preparing.data_assignments import assign_data
+from fusionbackend.splitter.preparing.wrappers import is_wrapper
 from fusionbackend.splitter.symbols import SymbolSources, symbols_in
 
 
@@ -209,7 +210,7 @@ class Analysis:
             recording,
             self._policies.kept(node.meta.get("checkpoint"), recording, metas),
         )
-        facts.has_effect |= any(call.foreign for call in recording.calls)
+        facts.has_effect |= bool(recording.foreign_calls)
         self._adopt(node, facts, recording, arguments)
         verdict = self._verdict(recording, metas)
         if not verdict and is_forced_out(node, recording, self._shared.forced_out):
@@ -241,6 +242,8 @@ class Analysis:
             self._refuse_target(node)
         for tensor in self._tensors_in(node):
             self._meta(tensor)
+        for example in filter(is_wrapper, leaves(example_of(node), torch.Tensor)):
+            meta_of(example, self._table)
         self._refuse_without_tensor_result(node)
         for argument in node.all_input_nodes:
             if argument not in self.scalars and not isinstance(

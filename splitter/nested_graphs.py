@@ -75,12 +75,10 @@ def body_of(
 ) -> tuple[Body, list[TensorMeta]]:
     """Raise `Unsupported` unless the graph is a function of its inputs and nothing else."""
     for node, facts in analysis.facts.items():
-        calls = facts.step.recording.calls if facts.step.recording else []
+        calls = facts.step.recording.foreign_calls if facts.step.recording else []
         if facts.fallback:
             raise InnerFallback(facts.fallback)
-        acts = any(
-            call.foreign and call.foreign.has_effect for call in calls
-        ) or torch_internals.sizes_found_by(node)
+        acts = any(call.has_effect for call in calls) or torch_internals.sizes_found_by(node)
         if acts or any(memory.is_input for memory in facts.writes):
             cause = Unsupported("has an effect outside its graph", Reason.HIGHER_ORDER_OP)
             raise InnerFallback(Fallback.of(cause, facts.step.origin))

@@ -15,6 +15,7 @@ from fusionbackend.lowering.frontend.stepping import NodesFailed
 from fusionbackend.lowering.frontend.subgraph import lower_subgraph
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import KernelSettings, Mode
+from fusionbackend.lowering.prims.foreign import Callee
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter import stitching
@@ -56,13 +57,19 @@ class Split:
     def _cut(self) -> None:
         """Torch's own checkpoint runs the subgraphs of one that holds a fallback, and frees what they save.
 
-        It could not follow a selective policy through them. There each subgraph follows it by itself.
+        It could not follow a selective policy through them, and would repeat collectives that other ranks may
+        not. In those cases each subgraph is a checkpoint by itself.
         """
         analysis = self._analysis
-        broken = {node.meta.get("checkpoint") for node, facts in analysis.facts.items() if facts.fallback}
-        apart = {
-            each for each in broken if each and not each.is_selective and analysis.entry_mode.grad_enabled
-        }
+        broken, communicating = set[Any](), set[Any]()
+        for node, facts in analysis.facts.items():
+            calls = facts.step.recording.foreign_calls if facts.step.recording else []
+            broken.add(facts.fallback and node.meta.get("checkpoint"))
+            communicating.add(
+                any(x.callee is Callee.COLLECTIVE for x in calls) and node.meta.get("checkpoint")
+            )
+        may_rerun = analysis.entry_mode.grad_enabled
+        apart = {each for each in broken - communicating if each and not each.is_selective and may_rerun}
         for node, facts in analysis.facts.items():
             if node.meta.get("checkpoint") in apart:
                 facts.step.scope = Scope()

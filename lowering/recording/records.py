@@ -82,6 +82,12 @@ class Recording:
     hides_writes: bool = False
     backward: OwnBackward | None = None
 
+    @property
+    def foreign_calls(self) -> list[Foreign]:
+        """Those of forward and of its own backward."""
+        calls = [*self.calls, *(self.backward.calls if self.backward else ())]
+        return [call.foreign for call in calls if call.foreign]
+
 
 @dataclass(eq=False)
 class OwnBackward:

@@ -24,11 +24,12 @@ def is_ours(backend: str) -> bool:
 
 
 def _compile_arguments(backend: str, strict: bool) -> dict[str, Any]:
-    name, _, executors = backend.partition(":")
+    name, _, setting = backend.partition(":")
     if name == "dynamo":
         return {"backend": "eager"}
     if name == "fusionbackend":
-        options = {"strict": strict} | ({"executors": executors.split("+")} if executors else {})
+        switch, _, value = setting.rpartition("=")
+        options = {"strict": strict, switch or "executors": value.replace("+", ",")}
         return {"backend": "fusionbackend", "options": options}
     if name == "thunder":
         from thunder.dynamo import ThunderCompiler
@@ -40,7 +41,10 @@ def _compile_arguments(backend: str, strict: bool) -> dict[str, Any]:
 
 
 def accelerate(backend: str, problem: Problem, strict: bool) -> Function:
-    """`fusionbackend:a+b` names the executors. The problem's own function stays eager."""
+    """`fusionbackend:a+b` names the executors, and `fusionbackend:a=b` sets a switch.
+
+    The problem's own function stays eager.
+    """
     function = SPECIALISTS[backend](problem.function) if backend in SPECIALISTS else problem.function
     if backend in ("eager", "liger"):
         return function

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarking import twins
 from benchmarking.problem import DEVICE, Arguments, Function, Problem, VaryingLengths
 
 
@@ -29,17 +30,21 @@ class Model:
     dynamic: bool = False
     # Only LoRA adapters of this rank are trained.
     lora_rank: int = 0
+    # Every backend gets the model with Liger's Triton kernels in it.
+    liger: bool = False
 
     @property
     def packages(self) -> tuple[str, ...]:
-        return ("peft",) if self.lora_rank else ()
+        return ("peft",) * bool(self.lora_rank) + ("liger_kernel",) * self.liger
 
     @property
     def peers(self) -> tuple[str, ...]:
-        return ("liger",) if self.kind in ("qwen2", "llama") else ()
+        return ("liger",) if self.kind in ("qwen2", "llama") and not self.liger else ()
 
     def problem(self, tiny: bool) -> Problem:
         model, batch = self.build(tiny)
+        if self.liger:
+            return Problem(twins.with_liger(model), [batch], reference=model)
         kind = VaryingLengths if self.dynamic else Problem
         return kind(model, [batch], mixed=self.mixed, dropout=self.mixed, loss_only=self.loss_only)
 
@@ -199,6 +204,7 @@ VARIANTS: dict[str, Model | Kernel] = {
     "qwen2.5-7b-4l-masked": Model("qwen2", _QWEN_7B, 1, 4096, mask="ones"),
     "qwen2.5-7b-4l-loss": Model("qwen2", _QWEN_7B, 1, 4096, loss_only=True),
     "qwen2.5-7b-4l-ckpt": Model("qwen2", _QWEN_7B, 1, 4096, checkpointing=True),
+    "qwen2.5-7b-4l-liger": Model("qwen2", _QWEN_7B, 1, 4096, liger=True),
     "llama-4l-dynamic": Model(
         "llama", decoder(2048, 8192, 4, 32, 8, 128256, tied=True), 4, 2048, dynamic=True
     ),

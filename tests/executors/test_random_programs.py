@@ -1,5 +1,7 @@
 """Seeded random programs of views, writes, joins, gathers and reductions, against eager.
 
+Half of them also have checkpoints, functions and custom ops, and an input is changed before backward.
+
 `--long` runs many more, and RANDOM_PROGRAMS says how many.
 """
 
@@ -10,12 +12,62 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import only_graph
+from torch.utils.checkpoint import checkpoint
 
 SEEDS = [
-    pytest.param(seed, marks=[pytest.mark.long] * (seed >= 16))
+    pytest.param(seed, marks=[pytest.mark.long] * (seed >= 24))
     for seed in range(int(os.environ.get("RANDOM_PROGRAMS", "200")))
 ]
 SIZES = [1, 2, 3, 4, 5, 6, 8, 16, 17, 33, 70]
+
+
+class Skewed(torch.autograd.Function):
+    """Its backward is not its derivative, and it returns a view of its input too."""
+
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x.cos(), y * 1)
+        return x.sin() * y.sum(), y.view_as(y)
+
+    @staticmethod
+    def backward(ctx, g, h):
+        cosine, y = ctx.saved_tensors
+        return g * cosine * 2, h * y + g.sum()
+
+
+@torch.library.custom_op("random_programs::mixed", mutates_args=())
+def mixed(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return (x.tanh() + y.sum().sin()).contiguous()
+
+
+@torch.library.custom_op("random_programs::nudge", mutates_args=("x",))
+def nudge(x: torch.Tensor, y: torch.Tensor) -> None:
+    x.add_(y.sum().cos())
+
+
+mixed.register_fake(lambda x, y: x.new_empty(x.shape))
+mixed.register_autograd(
+    lambda ctx, g: (mixed(g, ctx.saved_tensors[0]), ctx.saved_tensors[0].sin() * g.sum()),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)
+NAMES = {"torch": torch, "F": F, "checkpoint": checkpoint, "Skewed": Skewed, "mixed": mixed, "nudge": nudge}
+
+
+def nested_statement(rng, names, values):
+    a, b = (rng.choice(names) for _ in range(2))
+    inner = random_statement(rng, names, values)
+    is_pure = "_(" not in inner
+    return rng.choice(
+        [
+            f"Skewed.apply({a}, {b})[0]",
+            f"Skewed.apply({a}, {b})[1] * 1",
+            f"mixed({a}, {b})",
+            f"{a} * (nudge(state[1:], {b}.detach()), state.sum())[1]",
+            f"{a} * index.sum() + state[0]",
+            f"checkpoint(lambda: mixed(Skewed.apply({a}.sin(), {b} * 1)[0], {a} * 1), use_reentrant=False)",
+            *[f"checkpoint(lambda: ({inner}).sin(), use_reentrant=False)"] * 2 * is_pure,
+        ]
+    )
 
 
 def random_statement(rng, names, values):
@@ -58,24 +110,20 @@ def random_statement(rng, names, values):
     )
 
 
-def random_program(rng, inputs):
+def random_program(rng, inputs, nests):
     """Source whose every statement, and whose backward, is valid in eager."""
     lines, names = ["a = x * 1", "b = y * 1"], ["a", "b"]
 
     def run(lines):
-        values = {
-            "torch": torch,
-            "F": F,
-            **dict(zip(("x", "y", "index"), inputs)),
-            "state": inputs[3].clone(),
-        }
+        values = {**NAMES, **dict(zip(("x", "y", "index"), inputs)), "state": inputs[3].clone()}
         exec("\n".join(lines), values)
         return values
 
     values = run(lines)
     for attempt in range(40):
         name = f"v{attempt}"
-        line = f"{name} = {random_statement(rng, names, values)}"
+        draw = nested_statement if nests and rng.random() < 0.4 else random_statement
+        line = f"{name} = {draw(rng, names, values)}"
         try:
             trial = run([*lines, line])
             torch.autograd.grad(sum(trial[each].sum() for each in [*names, name]), inputs[:2])
@@ -86,6 +134,17 @@ def random_program(rng, inputs):
             lines, names, values = [*lines, line], [*names, name], trial
     returned = ", ".join([names[-1], *rng.sample(names, 3)])
     return "\n    ".join(["def program(x, y, index, state):", *lines, f"return {returned}"])
+
+
+def overwriting_inputs(program):
+    """Eager's backward does not read the state, so the caller may change it first."""
+
+    def call(x, y, index, state):
+        results = program(x, y, index, state)
+        state.mul_(-3)
+        return results
+
+    return call
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -100,11 +159,16 @@ def test_random_program(target, seed):
     inputs += (target.randn(3, dtype=torch.float64, grad=False),)
     # An invalid statement would cost a GPU its context.
     on_host = [each.detach().cpu().requires_grad_(each.requires_grad) for each in inputs]
-    source, namespace = random_program(rng, on_host), {"torch": torch, "F": F}
+    nests = seed % 16 >= 8
+    source, namespace = random_program(rng, on_host, nests), dict(NAMES)
     print(source)
     exec(source, namespace)
     # nvFuser hits internal asserts on some of these. The next executor must then give the right values.
     strict = "nvfuser" not in target.executors
     tolerance = {"rtol": 1e-5, "atol": 1e-5}
-    target.check(namespace["program"], *inputs, dynamic=seed % 3 == 0, strict=strict, tolerance=tolerance)
+    program = namespace["program"]
+    compiled = target.compile(program, dynamic=seed % 3 == 0, strict=strict)
+    if nests:
+        program, compiled = map(overwriting_inputs, (program, compiled))
+    target.check(program, *inputs, compiled=compiled, tolerance=tolerance)
     assert not only_graph().fallbacks

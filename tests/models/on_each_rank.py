@@ -39,7 +39,7 @@ def by_hand(x, w):
 
 def embedded(table, w):
     ids = DTensor.from_local(torch.arange(6, device=DEVICE) * 5 % 8, MESH, [R], run_check=False)
-    return F.embedding(ids, table).redistribute(placements=[R]) @ w
+    return F.embedding(ids, table).redistribute(placements=[S0]) @ w
 
 
 class Doubled(torch.autograd.Function):
@@ -68,7 +68,7 @@ PROGRAMS = {
     "a mean over ranks": (lambda x, w: (x * w).mean() + x.sum(0).square().sum(), [S0, R]),
     "a gathered weight": (gathered_weight, [S0, S0]),
     "collectives by hand": (by_hand, [S0, R]),
-    "a sharded embedding": (embedded, [S0, S1]),
+    "a sharded embedding": (embedded, [S0, R]),
     "a function": (lambda x, w: Doubled.apply(x @ w), [R, S1]),
     "a write": (sgd, [S0, S0]),
 }

@@ -38,7 +38,7 @@ def block(x):
 
 
 def mostly_in_eager(x):
-    return x * torch.special.bessel_j0(torch.special.bessel_j0(x.detach()))
+    return torch.special.bessel_j0(x.detach()).sum() * x[0, 0]
 
 
 def mostly_compiled(x):
@@ -53,13 +53,13 @@ def runners():
 
 def test_a_heavy_fallback_sends_the_graph_to_inductor_with_one_warning(cpu, inductor):
     with pytest.warns(UserWarning, match=r"bessel_j0 at .*test_fallback_runners.py:\d+.*Inductor compiles"):
-        cpu.check(mostly_in_eager, cpu.randn(512, 512), strict=False)
+        cpu.check(mostly_in_eager, cpu.randn(1024, 1024), strict=False)
     assert runners() == [("fallback", "inductor")]
     assert [each.reason for each in only_graph().fallbacks] == [Reason.UNSUPPORTED_OP]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         compiled = torch.compile(mostly_in_eager, backend="fusionbackend", mode="max-autotune", dynamic=False)
-        compiled(cpu.randn(600, 512))
+        compiled(cpu.randn(1100, 1024))
     assert [bool(config.get("max_autotune")) for _, config in inductor] == [False, True]
 
 
@@ -68,7 +68,7 @@ def test_a_heavy_fallback_sends_the_graph_to_inductor_with_one_warning(cpu, indu
     [
         (mostly_in_eager, 8, {}),
         (mostly_compiled, 1024, {}),
-        (mostly_in_eager, 512, {"fallback": "eager"}),
+        (mostly_in_eager, 1024, {"fallback": "eager"}),
         (lambda x: x.sin(), 1024, {"fallback_ops": "sin"}),
     ],
     ids=["small", "small share", "by choice", "forced"],
@@ -89,7 +89,7 @@ def test_a_graph_that_the_compiler_fails_on_goes_to_inductor(cpu, inductor, monk
 
 def test_the_report_says_eager_if_inductor_fails_on_the_graph(cpu, broken_inductor):
     with pytest.warns(UserWarning, match="stays in eager.*no C"):
-        cpu.check(mostly_in_eager, cpu.randn(512, 512), strict=False)
+        cpu.check(mostly_in_eager, cpu.randn(1024, 1024), strict=False)
     assert runners() == [("fallback", "eager"), ("supported", "eager")]
 
 
