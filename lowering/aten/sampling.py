@@ -99,6 +99,8 @@ def normal_of_size(call: Call, mean: float, std: float, size: Any, **options: An
 
 def _integers(call: Call, low: Size, high: Size, pin_memory: bool | None = None, **_: Any) -> Value:
     dtype = call.out.dtype
+    if dtype is not torch.int64:  # A later call's bounds might not fit.
+        low, high = static(low), static(high)
     if dtype.is_floating_point:
         most = int(2 / torch.finfo(dtype).eps)
         least = -most
