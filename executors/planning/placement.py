@@ -185,11 +185,12 @@ class Placement:
         if value in self.buffers:
             choices = [self.buffers[value]]
         else:
-            for view in reversed(views):
-                preferred = preferred and layouts.strides_of_source(view, preferred)
             contiguous: Shape | None = row_major_strides(views[-1].output.shape if views else value.shape)
             for view in reversed(views):
-                contiguous = contiguous and layouts.strides_of_source(view, contiguous)
+                preferred, contiguous = (
+                    None if strides is None else layouts.strides_of_source(view, strides)
+                    for strides in (preferred, contiguous)
+                )
             choices = [preferred, self._wanted.get(value), self.natural[value], contiguous]
             choices.append(row_major_strides(value.shape))
         return [strides for strides in choices if strides is not None]

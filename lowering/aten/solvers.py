@@ -85,7 +85,8 @@ def cholesky_and_status(call: Call, a: Value, upper: bool = False, check_errors:
     return _turned(factor, upper), _checked(status, "linalg.cholesky_ex", check_errors)
 
 
-@lowers(aten.cholesky.default)
+# Newer releases of torch have dropped it.
+@lowers(*[aten.cholesky.default] if hasattr(aten, "cholesky") else [])
 def cholesky(call: Call, a: Value, upper: bool = False) -> Value:
     factor, status = cholesky_and_status(call, a, upper)
     _checked(status, "cholesky")

@@ -7,6 +7,7 @@ Half of them also have checkpoints, functions and custom ops, and an input is ch
 
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -56,16 +57,23 @@ NAMES = {"torch": torch, "F": F, "checkpoint": checkpoint, "Skewed": Skewed, "mi
 def nested_statement(rng, names, values):
     a, b = (rng.choice(names) for _ in range(2))
     inner = random_statement(rng, names, values)
-    is_pure = "_(" not in inner
+
+    def checkpointed(expression):
+        """It gets copies, since eager would run it again on whatever has been written to its operands since."""
+        used = sorted(set(re.findall(r"\w+", expression)) & set(names))
+        copies = ", ".join(f"{name}.clone()" for name in used)
+        return f"checkpoint(lambda {', '.join(used)}: ({expression}).sin(), {copies}, use_reentrant=False)"
+
+    # Dynamo loses a gradient if a function gets one tensor twice.
     return rng.choice(
         [
-            f"Skewed.apply({a}, {b})[0]",
-            f"Skewed.apply({a}, {b})[1] * 1",
+            f"Skewed.apply({a}, {b} * 1)[0]",
+            f"Skewed.apply({a} * 1, {b})[1] * 1",
             f"mixed({a}, {b})",
             f"{a} * (nudge(state[1:], {b}.detach()), state.sum())[1]",
             f"{a} * index.sum() + state[0]",
-            f"checkpoint(lambda: mixed(Skewed.apply({a}.sin(), {b} * 1)[0], {a} * 1), use_reentrant=False)",
-            *[f"checkpoint(lambda: ({inner}).sin(), use_reentrant=False)"] * 2 * is_pure,
+            checkpointed(f"mixed(Skewed.apply({a}.sin(), {b})[0], {a} * 1)"),
+            *[checkpointed(inner)] * 2 * ("_(" not in inner),
         ]
     )
 
