@@ -306,13 +306,15 @@ def triton_kernel_and_writes(launch: dict[str, Any]) -> tuple[str, list[str]]:
         table.get_kernel(launch["kernel_idx"]),
         table.get_constant_args(launch["constant_args_idx"]),
     )
+    function = getattr(kernel, "base_fn", kernel.fn)
     # Finding them takes a run of Triton's frontend, and layers repeat.
-    key = (kernel, repr((constants, {name: getattr(x, "dtype", x) for name, x in given.items()})))
+    settings = [config.kwargs for config in getattr(kernel, "configs", ())]
+    key = (function, repr((constants, settings, {name: getattr(x, "dtype", x) for name, x in given.items()})))
     if key not in _kernel_writes:
         _kernel_writes[key] = triton_kernel_wrap.get_mutated_tensors(
             launch["kernel_idx"], launch["constant_args_idx"], given, launch["tma_descriptor_metadata"]
         )
-    return getattr(kernel, "base_fn", kernel.fn).__name__, _kernel_writes[key]
+    return function.__name__, _kernel_writes[key]
 
 
 def launch_triton_kernel(**launch: Any) -> None:

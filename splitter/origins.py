@@ -4,6 +4,7 @@ import functools
 import operator
 import os
 import re
+import traceback
 
 import torch
 from torch import fx
@@ -14,6 +15,7 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Dynamo also traces the launch of a user's Triton kernel.
 _TRITON_LAUNCH = os.path.join("triton", "runtime", "jit.py")
+_DYNAMOS_ENTRY = os.path.join("_dynamo", "convert_frame.py")
 
 
 def op_name(node: fx.Node) -> str:
@@ -27,15 +29,36 @@ def is_in_place(node: fx.Node) -> bool:
     return by_name or augmented or name in ("setitem", "__setitem__") or "out" in node.kwargs
 
 
+def _is_library(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER) or file.endswith(_TRITON_LAUNCH)
+
+
 @functools.lru_cache(maxsize=4096)
 def _innermost_user_frame(stack_trace: str) -> tuple[str, int]:
     frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
-    users = [x for x in frames if not (x[0].startswith(_TORCH_FOLDER) or x[0].endswith(_TRITON_LAUNCH))]
-    return (users or frames or [("", 0)])[-1]
+    return ([x for x in frames if not _is_library(x[0])] or frames or [("", 0)])[-1]
+
+
+def _caller_of_launch() -> tuple[str, int] | None:
+    """After a graph break, a kernel's launch is a graph by itself. Its caller is waiting for this compile."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    dynamo = min(
+        (i for i, (file, _) in enumerate(frames) if file.endswith(_DYNAMOS_ENTRY)), default=len(frames)
+    )
+    return next(
+        (
+            frame
+            for frame in frames[dynamo:]
+            if os.path.basename(frame[0]) != "contextlib.py" and not _is_library(frame[0])
+        ),
+        None,
+    )
 
 
 def origin_of(node: fx.Node) -> Origin:
     file, line = _innermost_user_frame(node.meta.get("stack_trace") or "")
+    if file.endswith(_TRITON_LAUNCH):
+        file, line = _caller_of_launch() or (file, line)
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     module = re.sub(r"^[LG]\['(\w+)'\]", r"\1", modules[-1][0]) if modules else ""
     return Origin(op_name(node), file, line, module)

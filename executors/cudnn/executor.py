@@ -19,7 +19,7 @@ from fusionbackend.lowering.ir import Node, Program, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.prims.cudnn_faults import is_blackwell, known_fault
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
-from fusionbackend.lowering.symbolic.sizes import Shape, hint
+from fusionbackend.lowering.symbolic.sizes import Shape, depends_on_data, hint
 
 
 def _call_for(node: Node) -> AttentionCall:
@@ -88,6 +88,8 @@ class CudnnExecutor(UnfusedExecutor):
         q, k, v, *extras = P.attended(node)
         if q.dtype not in LOW_PRECISION:
             return f"it takes float16 and bfloat16, not {q.dtype}"
+        if depends_on_data((*q.shape, *k.shape)):
+            return "its sizes depend on data, and may be zero"
         if hint(q.shape[3]) % 8 or hint(v.shape[3]) % 8:
             return f"it needs a head size that is a multiple of 8, not {q.shape[3]}"
         if torch.are_deterministic_algorithms_enabled() or not torch.backends.cuda.cudnn_sdp_enabled():

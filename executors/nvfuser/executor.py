@@ -13,7 +13,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import DTYPES
 from fusionbackend.lowering.ir.matching import operand_of, unstretched
-from fusionbackend.lowering.symbolic.sizes import Shape, hint, product
+from fusionbackend.lowering.symbolic.sizes import Shape, depends_on_data, hint, product
 from fusionbackend.lowering.symbolic.strides import reshape_groups
 
 _NOT_IN_NVFUSER = (P.scatter, P.flip, P.strip_sums)
@@ -68,6 +68,8 @@ class NvfuserExecutor(Executor):
 
     def claims(self, node: Node) -> bool:
         if not is_fusible(node, "cuda") or node.prim in _NOT_IN_NVFUSER:
+            return False
+        if any(depends_on_data(value.shape) for value in (*node.inputs, node.output)):
             return False
         if node.prim is P.cat and any(_is_stretched(piece, node.params["dim"]) for piece in node.inputs):
             return False

@@ -221,6 +221,8 @@ class Primitive:
     kind: ClassVar[Kind]
     # Whether two calls on the same operands may share one result.
     shareable: ClassVar[bool] = True
+    # Whether its nodes run even if their results are unused, and in their order among such nodes.
+    has_effect: ClassVar[bool] = False
     # Whether some of its parameters are programs.
     holds_programs: ClassVar[bool] = False
 
@@ -254,8 +256,8 @@ class Primitive:
         return node.inputs, node.outputs
 
     def acts(self, node: Node) -> bool:
-        """Whether a node has an effect: it runs even if nothing uses it, in its order among such nodes."""
-        return False
+        """`has_effect`, for one node."""
+        return self.has_effect
 
     def is_repeatable(self, node: Node) -> bool:
         """Whether backward can run a node again, and get the same results."""

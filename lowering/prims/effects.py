@@ -12,6 +12,7 @@ class Effect(Primitive):
     """It takes one number, and its result means nothing."""
 
     kind = Kind.LIBRARY
+    has_effect = True
 
     def infer(self, condition: TensorType, **_: str) -> TensorType:
         require(condition.shape == (), "the operand is not one number")
@@ -19,9 +20,6 @@ class Effect(Primitive):
 
     def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
         return (), ()
-
-    def acts(self, node: Node) -> bool:
-        return True
 
 
 class Assertion(Effect):

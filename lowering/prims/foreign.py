@@ -152,15 +152,16 @@ class Wait(Undifferentiated):
     Without `strides`, the result lies as the first operand does.
     """
 
+    has_effect = True
+
     def infer(self, pending: TensorType, *in_use: TensorType, strides: Shape | None) -> TensorType:
         return pending._replace(opaque=False)
-
-    def acts(self, node: Node) -> bool:
-        return True
 
 
 class RequireZero(Undifferentiated):
     """An error unless an expression in sizes is zero. Its result means nothing."""
+
+    has_effect = True
 
     def infer(self, size: Size, message: str) -> TensorType:
         return _NOTHING
@@ -168,9 +169,6 @@ class RequireZero(Undifferentiated):
     def reference(self, size: int, message: str) -> None:
         if size:
             raise RuntimeError(message)
-
-    def acts(self, node: Node) -> bool:
-        return True
 
 
 foreign = Foreign("foreign")

@@ -227,3 +227,8 @@ def render(size: Size, atom_text: Callable[[Atom], str]) -> str:
         sign = (" - " if factor < 0 else " + ") if text else ("-" if factor < 0 else "")
         text += sign + "*".join(factors + [atom_text(atom) for atom in atoms])
     return text or "0"
+
+
+def depends_on_data(shape: Shape) -> bool:
+    """Such a size may be 0 or 1, which Dynamo's guards rule out for the others. It names them u0, u1, ..."""
+    return any(name.startswith("u") for size in shape for name in symbols_of(size))

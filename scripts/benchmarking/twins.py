@@ -1,6 +1,7 @@
 """Altered copies of a model that share its parameters, so that the model itself stays as it is."""
 
 import copy
+import types
 from typing import Any
 
 
@@ -19,6 +20,21 @@ def with_liger(model: Any) -> Any:
 
     twin = of(model)
     _apply_liger_kernel_to_instance(model=twin)
+    return twin
+
+
+def with_traceable_liger(model: Any) -> Any:
+    """Liger's norms and SwiGLU. Its own patch calls SwiGLU through a function that Dynamo may not trace."""
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    def forward(mlp: Any, x: Any) -> Any:
+        return mlp.down_proj(LigerSiLUMulFunction.apply(mlp.gate_proj(x), mlp.up_proj(x)))
+
+    twin = of(model)
+    _apply_liger_kernel_to_instance(model=twin, rope=False, swiglu=False, fused_linear_cross_entropy=False)
+    for layer in twin.model.layers:
+        layer.mlp.forward = types.MethodType(forward, layer.mlp)
     return twin
 
 

@@ -44,7 +44,7 @@ class Model:
     def problem(self, tiny: bool) -> Problem:
         model, batch = self.build(tiny)
         if self.liger:
-            return Problem(twins.with_liger(model), [batch], reference=model)
+            return Problem(twins.with_traceable_liger(model), [batch], reference=model)
         kind = VaryingLengths if self.dynamic else Problem
         return kind(model, [batch], mixed=self.mixed, dropout=self.mixed, loss_only=self.loss_only)
 

@@ -112,8 +112,10 @@ def _in_turn(steps: Sequence[tuple[Callable[..., Any], Any]], *operands: Any) ->
 
 
 def _function(node: fx.Node) -> Any:
+    name = op_name(node)
+
     def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(tensor, op_name(node))(*args, **kwargs)
+        return getattr(tensor, name)(*args, **kwargs)
 
     return method if node.op == "call_method" else node.target
 

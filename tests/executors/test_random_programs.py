@@ -59,7 +59,7 @@ def nested_statement(rng, names, values):
     inner = random_statement(rng, names, values)
 
     def checkpointed(expression):
-        """It gets copies, since eager would run it again on whatever has been written to its operands since."""
+        """It gets copies, since eager would run it again on whatever has been written to its operands."""
         used = sorted(set(re.findall(r"\w+", expression)) & set(names))
         copies = ", ".join(f"{name}.clone()" for name in used)
         return f"checkpoint(lambda {', '.join(used)}: ({expression}).sin(), {copies}, use_reentrant=False)"

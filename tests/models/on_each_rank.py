@@ -121,7 +121,7 @@ def assert_agrees(name, function):
     got, want = observe(function, placements), observe(program, placements)
     # A gradient is sharded like its tensor, whereas eager may leave it sharded in another way.
     for index, (own, eagers) in enumerate(zip(want[0][1:], want[0][1 + len(placements) :])):
-        if own[0].is_shard() or eagers[0].is_shard():
+        if dist.get_world_size() > 1 and (own[0].is_shard() or eagers[0].is_shard()):
             want[0][1 + len(placements) + index] = own
     assert got[0] == want[0], (name, got[0], want[0])
     torch.testing.assert_close(got[1], want[1], rtol=1e-4, atol=1e-4, msg=lambda text: f"{name}: {text}")

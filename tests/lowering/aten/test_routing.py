@@ -86,7 +86,10 @@ def in_a_checkpoint(function):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function(target, name):
-    target.check(FUNCTIONS[name], *operands(target))
+    # nvFuser hits an internal assert on this one. The next executor must then give the right values.
+    strict = (name, target.executors) != ("index reduce", "cudnn,nvfuser")
+    target.check(FUNCTIONS[name], *operands(target), strict=strict)
+    assert not fusionbackend.reports()[0].fallbacks
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -111,11 +111,16 @@ def test_a_kernel_writes_to_an_input_in_place_and_an_empty_tensor_is_not_filled(
 
 
 @needs("liger_kernel")
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_a_model_patched_by_liger_trains_in_one_subgraph(checkpoints):
+@pytest.mark.parametrize("how", ["whole", "whole with checkpoints", "with Liger's graph breaks"])
+def test_a_model_patched_by_liger_trains(how, monkeypatch):
     import transformers
+    from liger_kernel.ops.rope import LigerRopeFunction
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
     from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers.models.llama import modeling_llama
+
+    def mlp(self, x):
+        return self.down_proj(LigerSiLUMulFunction.apply(self.gate_proj(x), self.up_proj(x)))
 
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 512}
     plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).cuda()
@@ -128,18 +133,22 @@ def test_a_model_patched_by_liger_trains_in_one_subgraph(checkpoints):
 
     plain = plain.bfloat16()
     exact = results(wide := copy.deepcopy(plain).double(), wide)
-    before = dict(vars(modeling_llama))
-    try:
-        runs = []
-        for wrap in (lambda model: GPU.compile(model, fullgraph=False), lambda model: model):
-            apply_liger_kernel_to_llama(
-                model=(model := copy.deepcopy(plain)), fused_linear_cross_entropy=False
-            )
-            if checkpoints:
-                model.gradient_checkpointing_enable()
-            runs.append(results(model, wrap(model)))
-    finally:
-        vars(modeling_llama).update(before)
+    for name in ("LlamaRMSNorm", "LlamaMLP", "apply_rotary_pos_emb"):  # So that Liger's changes are undone.
+        monkeypatch.setattr(modeling_llama, name, getattr(modeling_llama, name))
+    # Liger calls these two functions through a dispatcher that it hides from Dynamo.
+    if is_whole := how.startswith("whole"):
+        monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", mlp)
+        monkeypatch.setattr(
+            modeling_llama, "apply_rotary_pos_emb", lambda *args: LigerRopeFunction.apply(*args)
+        )
+    runs = []
+    for wrap in (lambda model: GPU.compile(model, fullgraph=is_whole), lambda model: model):
+        model, parts = copy.deepcopy(plain), {"rope": not is_whole, "swiglu": not is_whole}
+        apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=False, **parts)
+        if "checkpoints" in how:
+            model.gradient_checkpointing_enable()
+        runs.append(results(model, wrap(model)))
     assert_as_accurate(*runs, exact)
-    (subgraph,) = only_graph().subgraphs
-    assert all(each.launches("foreign") >= 8 for each in subgraph.passes if each.name.endswith("ward"))
+    if is_whole:
+        (subgraph,) = only_graph().subgraphs
+        assert all(each.launches("foreign") >= 9 for each in subgraph.passes if each.name.endswith("ward"))

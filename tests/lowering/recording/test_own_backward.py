@@ -165,7 +165,7 @@ def test_both_passes_fuse_with_their_neighbours(triton):
 
 def test_a_float_that_changes_reaches_backward(cpu):
     def function(x, strength):
-        return Reversed.apply(x.sin(), strength) * strength
+        return Reversed.apply(x.sin() * strength, strength)
 
     compiled = cpu.compile(function, dynamic=None)
     for strength in (0.5, 1.5, 2.5):
