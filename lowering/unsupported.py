@@ -23,10 +23,10 @@ class Reason(enum.Enum):
 
 
 _ADVICE = {
-    Reason.UNSUPPORTED_OP: "Write it with other ops, or add it with fusionbackend.extend.register_op.",
+    Reason.UNSUPPORTED_OP: "Write it with other ops, or wrap it in a torch.library custom op.",
     Reason.UNSUPPORTED_ARGUMENT: "Call it with other arguments, or try FUSIONBACKEND_FALLBACK=inductor.",
-    Reason.UNSUPPORTED_TENSOR: "Use a plain dense real tensor, or try FUSIONBACKEND_FALLBACK=inductor.",
-    Reason.DATA_DEPENDENT: "Keep sizes independent of the data, for example by using torch.where.",
+    Reason.UNSUPPORTED_TENSOR: "Use dense real tensors, or move these ops into a torch.library custom op.",
+    Reason.DATA_DEPENDENT: "Read the number with .item() first and pass that, or use torch.where instead.",
     Reason.HIGHER_ORDER_OP: "If it is slow, write it with plain ops or torch.cond, or make it a custom op.",
     Reason.OWN_BACKWARD: "Put the backward's work into a custom op that has a fake kernel, and call that.",
     Reason.GLOBAL_STATE: "Move it out of the compiled function, since nothing can be fused across it.",

@@ -92,13 +92,14 @@ WAV2VEC2 = {
     "classifier_proj_size": 16,
     "num_labels": 5,
 }
-# They route, scatter or pool by positions that are data.
+# They route, scatter or pool by positions that are data, or bring an `autograd.Function`.
 ROUTING_FAMILIES = {
     "mixtral": ("CausalLM", DECODER | EXPERTS),
     "qwen3_moe": ("CausalLM", DECODER | EXPERTS | {"moe_intermediate_size": 16, "norm_topk_prob": True}),
     "gpt_oss": ("CausalLM", DECODER | EXPERTS | {"sliding_window": 5}),
     "deepseek_v3": ("CausalLM", DEEPSEEK),
     "llava": ("ImageTextToText", LLAVA),
+    "bloom": ("CausalLM", SMALL),
     "wav2vec2": ("AudioClassification", WAV2VEC2),
 }
 

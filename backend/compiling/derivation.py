@@ -62,7 +62,7 @@ def derive(
     executors: Sequence[Executor],
     may_assume: bool,
     watch: Watcher | None,
-    saved_numbers: Sequence[int] | None = None,
+    saved_numbers: Sequence[Sequence[int]] | None = None,
 ) -> Derivation:
     """With the `saved_numbers` of an earlier derivation of the subgraph, this one saves the same values."""
     fusers = [executor for executor in executors if executor.fuses]
@@ -72,8 +72,10 @@ def derive(
 
     opened = program = run_stages(transforms.OPENING, lowered.program, context, watch)
     if not lowered.is_backward:
+        program = run_stages(transforms.BEFORE_DIFFERENTIATION, opened, context, watch)
+    if not lowered.is_backward and any(node.prim in (P.call, P.branch) for node in program.nodes):
         bodies = Stage("differentiate_bodies", functools.partial(_differentiate_bodies, border, executors))
-        program = run_stages([*transforms.BEFORE_DIFFERENTIATION, bodies], opened, context, watch)
+        program = run_stages([bodies], program, context, watch)
 
     passes, differentiable = Passes(program, border), _differentiable(opened, lowered)
     if saved_numbers is not None:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +33,22 @@ class Excerpt:
         return load_source(self.source, "function", namespace)
 
 
+class NotAsSource(Exception):
+    """A node calls something that a script has no name for."""
+
+
+def require_source(nodes: Iterable[fx.Node]) -> None:
+    for node in nodes:
+        is_ours = (getattr(node.target, "__module__", None) or "").startswith("fusionbackend")
+        if is_ours or torch_internals.higher_order_name(node.target):
+            raise NotAsSource(f"{format_origin(origin_of(node))} cannot be written as a script")
+
+
 def excerpt_of(
     nodes: Sequence[fx.Node], modes: Mapping[fx.Node, Mode], values: Mapping[fx.Node, Any]
 ) -> Excerpt:
     """`values` holds what each node that they use is, for real or as Dynamo's example."""
+    require_source(nodes)
     inside = dict.fromkeys(nodes)
     # A tuple of results is taken apart where it is made.
     inside.update(

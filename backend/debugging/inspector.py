@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fusionbackend.debugging import accuracy
-from fusionbackend.debugging.excerpt import Excerpt, excerpt_of
+from fusionbackend.debugging.excerpt import Excerpt, excerpt_of, require_source
 from fusionbackend.debugging.repro_writer import write_repro
 from fusionbackend.executors import Region
 from fusionbackend.lowering.modes import Mode, mode_restored
@@ -45,6 +45,7 @@ class Inspector:
 
     def real_values(self, arguments: Sequence[Any]) -> Values:
         """Every node's result in eager, without its history. The arguments are left alone."""
+        require_source(self.nodes)
         values = self.values_at_start(accuracy.writable_copies(arguments))
         with mode_restored(), accuracy.random_state_kept(arguments):
             for node, mode in self._modes.items():

@@ -11,6 +11,7 @@ import torch
 
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.debugging import accuracy
+from fusionbackend.debugging.excerpt import NotAsSource
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.debugging.observers import RegionChecker
 from fusionbackend.errors import FusionBackendError
@@ -91,6 +92,20 @@ class Checked:
         )
         if not is_random and not (worst and worst.is_fault):
             return CheckReport(name, "ok", f"at worst, {worst}" if worst else "it has no results")
+        try:
+            return self._narrowed(name, worst, inputs, cotangents)
+        except NotAsSource:
+            if worst is None:
+                raise
+            return CheckReport(name, "fault", str(worst))
+
+    def _narrowed(
+        self,
+        name: str,
+        worst: accuracy.Difference | None,
+        inputs: list[Any],
+        cotangents: accuracy.Cotangents | None,
+    ) -> CheckReport:
         # Eager draws other random numbers, so then only single regions and ops can be compared.
         checker, inspector = RegionChecker(), self.inspector
         with self.compilation.watched_by(checker), accuracy.random_state_kept(inputs):

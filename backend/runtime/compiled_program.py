@@ -71,7 +71,7 @@ class ForwardSummary:
     # The results that have a gradient path.
     differentiable: list[int]
     # The saved values, as `Passes` numbers them, and which of them are the subgraph's own inputs.
-    saved_numbers: list[int]
+    saved_numbers: list[list[int]]
     saved_inputs: list[int]
     saved_types: list[TensorType]
     saved_bytes: int
@@ -113,7 +113,7 @@ class CompiledProgram:
         """`prefix` starts the names of its passes."""
         self._source, self._prefix, self._may_assume = source, prefix, may_assume
         self._derivation: Derivation | None = None
-        self._saved_numbers: list[int] | None = None
+        self._saved_numbers: list[list[int]] | None = None
         lowered, result_count = source.lowered, len(source.lowered.result_strides)
         compiled = self._compile(f"{prefix}forward", "", self._derive_forward)
         self.summary: ForwardSummary = compiled.summary

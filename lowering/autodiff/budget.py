@@ -1,20 +1,52 @@
 """Gives up saved values until they fit a memory budget, those that are quickest to compute again first."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from fusionbackend.lowering.ir import Node, Recompute, Value
+from fusionbackend.lowering.ir import Node, Recompute, Value, ancestry
+
+# The peak is estimated at this many budgets between the given one and 1.
+_TRIALS = 24
 
 
 def within_budget(
     saved: Sequence[Value], needed: Sequence[Value], share: float, time_of: Callable[[Node], float]
-) -> list[Value]:
-    """Values that take at most `share` of the bytes that `saved` takes, as far as that can be done.
+) -> tuple[list[Value], list[Value]]:
+    """Values that take at most `share` of the bytes of `saved` if that can be, and those to restore.
 
-    Inputs are there anyway, and count for nothing.
+    With very few saved, backward would hold nearly all of forward's values at once. So it first restores
+    those of the budget with the lowest peak, and computes the rest from them, piece by piece.
     """
+    steps = _giving_up(saved, needed, share, time_of)
+    trials = steps[:: -max(len(steps) // _TRIALS, 1)]
+    lowest = min(trials, key=lambda kept: _likely_peak(kept, saved))
+    return steps[-1], [value for value in lowest if value.node and value not in steps[-1]]
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    """Inputs are there anyway, and count for nothing."""
+    return sum(value.likely_bytes for value in values if value.node)
+
+
+def _likely_peak(kept: Sequence[Value], usual: Sequence[Value]) -> int:
+    """What is kept, and the most of the usually saved values that backward computes again in one go."""
+    boundary = set(kept)
+    given_up = {value for value in usual if value.node and value not in boundary}
+    behind: dict[Value, frozenset[Value]] = {}
+    for node in ancestry([value.node for value in usual if value.node and value in given_up], boundary):
+        above = frozenset(given_up.intersection(node.outputs)).union(
+            *(behind.get(x, ()) for x in node.inputs)
+        )
+        behind.update((value, above) for value in node.outputs if value not in boundary)
+    return _bytes(kept) + max((_bytes(behind[value]) for value in given_up), default=0)
+
+
+def _giving_up(
+    saved: Sequence[Value], needed: Sequence[Value], share: float, time_of: Callable[[Node], float]
+) -> list[list[Value]]:
+    """The saved values at first, and after each one that is given up."""
     kept = dict.fromkeys(saved)
-    limit = share * sum(value.likely_bytes for value in saved if value.node)
+    steps, limit = [list(kept)], share * _bytes(saved)
     # Backward runs these in any case, so that needing them once more is free.
     paid = set(_recomputed(needed, kept, set())[0])
 
@@ -23,12 +55,12 @@ def within_budget(
         assert value.node
         nodes, instead = _recomputed(value.node.inputs, kept, paid)
         nodes += [value.node] * (value.node not in paid)
-        freed = value.likely_bytes - sum(x.likely_bytes for x in instead if x.node)
+        freed = value.likely_bytes - _bytes(instead)
         return sum(map(time_of, nodes)) / freed if freed > 0 else float("inf"), nodes, instead
 
     queue = [(price(value)[0], index, value) for index, value in enumerate(saved) if _may_recompute(value)]
     heapq.heapify(queue)
-    held = sum(value.likely_bytes for value in saved if value.node)
+    held = _bytes(saved)
     while queue and held > limit:
         before, index, value = heapq.heappop(queue)
         now, nodes, instead = price(value)
@@ -38,8 +70,9 @@ def within_budget(
             del kept[value]
             kept.update(dict.fromkeys(instead))
             paid.update(nodes)
-            held += sum(x.likely_bytes for x in instead if x.node) - value.likely_bytes
-    return list(kept)
+            held += _bytes(instead) - value.likely_bytes
+            steps.append(list(kept))
+    return steps
 
 
 def _may_recompute(value: Value) -> bool:

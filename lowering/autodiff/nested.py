@@ -46,8 +46,6 @@ def can_be_shared(node: Node, needs: Sequence[bool]) -> bool:
 
 def differentiate_bodies(program: Program, needs_gradient: Sequence[bool], derive: Deriver) -> Program:
     """Replace each call and branch by one that only computes values, and a rule that runs its backward."""
-    if not any(node.prim in (P.call, P.branch) for node in program.nodes):
-        return program
     active = active_values(program.nodes, [x for x, needed in zip(program.inputs, needs_gradient) if needed])
     routines: dict[object, _Routine] = {}
 

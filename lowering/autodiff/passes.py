@@ -53,6 +53,8 @@ class Passes:
         # Numbers name the values in another process too.
         self._numbered = [*self.builder.inputs, *(x for node in self.builder.nodes for x in node.outputs)]
         self.saved: list[Value] = []
+        # Backward computes these first, and then treats them as saved.
+        self._restored: list[Value] = []
 
     def save_cheapest(
         self,
@@ -66,15 +68,17 @@ class Passes:
         nodes = live_nodes(self.builder.nodes, self._results + needed)
         self.saved = choose_saved(needed, SavingPolicy(nodes, stored, self._volatile))
         if self._border.memory_budget < 1:
-            self.saved = within_budget(self.saved, needed, self._border.memory_budget, time_of)
+            self.saved, self._restored = within_budget(
+                self.saved, needed, self._border.memory_budget, time_of
+            )
 
     @property
-    def saved_numbers(self) -> list[int]:
+    def saved_numbers(self) -> list[list[int]]:
         numbers = {value: number for number, value in enumerate(self._numbered)}
-        return [numbers[value] for value in self.saved]
+        return [[numbers[value] for value in each] for each in (self.saved, self._restored)]
 
-    def save_numbered(self, numbers: Sequence[int]) -> None:
-        self.saved = [self._numbered[number] for number in numbers]
+    def save_numbered(self, numbers: Sequence[Sequence[int]]) -> None:
+        self.saved, self._restored = ([self._numbered[number] for number in each] for each in numbers)
 
     def forward(self) -> Program:
         """It returns the results and then the saved values."""
@@ -91,6 +95,7 @@ class Passes:
         adjoint = self._adjoint(seeded)
         copier = Copier(Builder(values_only=True))
         copier.add_inputs([*self.saved, *adjoint.program.inputs[: len(seeded)]])
+        self._restore(copier)
         for node in adjoint.program.nodes:
             # A forward value that was not saved is computed again just before its first use.
             copier.values.update(
@@ -103,6 +108,13 @@ class Passes:
         # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
         outputs = [(copier[gradients[inputs[i]]], densified(inputs[i].shape, strides[i])) for i in positions]
         return copier.builder.finish(gradient_buffers(outputs), self.symbols), positions
+
+    def _restore(self, copier: Copier) -> None:
+        """Without a copy, what follows from a value would be shared with this first run, and stay alive."""
+        first = Copier(copier.builder)
+        first.values.update(copier.values)
+        restored = {x: first[x] for x in self._restored}
+        copier.values.update((x, new if x.type.opaque else own_buffer(new)) for x, new in restored.items())
 
     def _adjoint(self, seeded: Sequence[int]) -> Adjoint:
         return differentiate(

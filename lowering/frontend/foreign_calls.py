@@ -75,7 +75,7 @@ def lower_foreign(tracer: Tracer, call: AtenCall, slots: dict[Slot, TracedTensor
     def argument(leaf: Any) -> Any:
         if isinstance(leaf, Slot) and use.callee is Callee.SIZING_OP:
             value = tracer.read(slots[leaf].alias)
-            return memories.whole(_on_host(value) if use.found[0].dim is None else value)
+            return memories.whole(_on_host(value) if any(x.dim is None for x in use.found) else value)
         if isinstance(leaf, Slot):
             return memories.tensor(slots[leaf].alias)
         if isinstance(leaf, HostFloat):

@@ -102,6 +102,10 @@ class CustomGradient(Nested):
         others = node.inputs[node.params["count"] :]
         return [others[position] for position in node.params["receivers"]], node.outputs
 
+    def reference(self, *operands: torch.Tensor, count: int, **params: Any) -> Any:
+        results = [result.clone() for result in operands[:count]]
+        return results if count > 1 else results[0]
+
     def acts(self, node: Node) -> bool:
         return False
 

@@ -94,7 +94,7 @@ class CallLog(torch_internals.TorchDispatchMode):
         with torch_internals.new_sizes_ignored(self.scalars.shape_env):
             result = op(*args, **kwargs)
         found = found_sizes.name_sizes(result, self._sizes, self.scalars, op)
-        if callee is Callee.SIZING_OP and not found:
+        if callee is Callee.SIZING_OP and not (found or isinstance(result, torch.Tensor)):
             raise Unsupported(f"the result of {op} depends on data", Reason.DATA_DEPENDENT)
         self.written += written
         slots = tuple(self.slots[id(tensor)] for tensor in written if id(tensor) in self.slots)

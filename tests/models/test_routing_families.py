@@ -23,6 +23,7 @@ QUICK = {
     "gpt_oss": ("checkpoints", "static"),
     "deepseek_v3": ("plain", "dynamic"),
     "llava": ("checkpoints", "static"),
+    "bloom": ("checkpoints", "dynamic"),
     "wav2vec2": ("plain", "static"),
 }
 CASES = [

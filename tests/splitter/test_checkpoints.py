@@ -151,6 +151,21 @@ def test_a_smaller_budget_saves_less_and_computes_more(native):
     assert work == sorted(work) and work[0] == 36 < work[-1]
 
 
+def test_a_budget_of_zero_does_not_bring_the_whole_peak_back(native):
+    def model(x, w):
+        for _ in range(4):
+            x = deep(x, w).tanh()
+        return x
+
+    x, w, peaks, gradients = native.randn(1024, WIDTH), native.randn(WIDTH, WIDTH), [], []
+    for budget in (1, 0.25, 0):
+        compiled = native.compile(model, memory_budget=budget, cudagraphs="off")
+        gradients.append(torch.autograd.grad(compiled(x, w / 4).sum(), (x, w)))
+        peaks.append(peak_bytes(lambda f=compiled: torch.autograd.grad(f(x, w).sum(), w), native.device))
+    torch.testing.assert_close(gradients[2], gradients[0], rtol=1e-3, atol=1e-3)
+    assert max(peaks[1:]) <= 0.5 * peaks[0]
+
+
 def test_torchs_own_budget_is_followed_unless_ours_is_set(cpu):
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         for options in ({}, {"memory_budget": 1}):

@@ -1,13 +1,14 @@
 """Complex tensors compile as pairs of reals where rotary embeddings need them, and otherwise fall back."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_as_accurate, only_graph
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusionbackend
 from fusionbackend import Reason
@@ -133,6 +134,9 @@ def test_a_write_reaches_a_complex_input(native):
     native.check(function, operands(native)[1].detach())
 
 
+KEEPING_MATMULS = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+
 class Block(nn.Module):
     """Attention with rotary positions, as Llama's reference code has it."""
 
@@ -155,6 +159,8 @@ class Block(nn.Module):
 
     def forward(self, x, start):
         freqs_cis = self.freqs_cis.to(x.device)[start : start + x.shape[1]]
+        if self.checkpoints == "selective":
+            return x + checkpoint(self.attend, x, freqs_cis, use_reentrant=False, context_fn=KEEPING_MATMULS)
         if self.checkpoints:
             return x + checkpoint(self.attend, x, freqs_cis, use_reentrant=False)
         return x + self.attend(x, freqs_cis)
@@ -165,7 +171,7 @@ def results(call, block, x, start):
     return dict(enumerate((y, *torch.autograd.grad(y.square().sum(), (x, *block.parameters())))))
 
 
-@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("checkpoints", [False, True, "selective"])
 def test_a_llama_block_with_changing_lengths(native, checkpoints):
     block = Block(checkpoints).to(native.device)
     compiled = native.compile(block, dynamic=None)

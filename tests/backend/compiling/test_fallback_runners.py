@@ -38,7 +38,7 @@ def block(x):
 
 
 def mostly_in_eager(x):
-    return torch.special.bessel_j0(x.detach()).sum() * x[0, 0]
+    return torch.special.bessel_j0(x).sum() * x[0, 0]
 
 
 def mostly_compiled(x):

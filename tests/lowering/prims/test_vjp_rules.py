@@ -53,8 +53,8 @@ def _pool(x, op):
 
 def _square_with_its_own_rule(x):
     inner = Builder()
-    rule = inner.finish([inner.input(x.type) * inner.input(x.type) * 2])
-    return P.custom_gradient(P.stop_gradient(x * x), x, rule=rule, receivers=(0,))
+    g, _, operand = (inner.input(x.type) for _ in range(3))
+    return P.with_gradient_rule([x * x], [x], inner.finish([g * operand * 2]), [0], once=False)[0]
 
 
 def _log_sum_exp(x):

@@ -121,6 +121,13 @@ def test_the_check_switch_and_timing_handle_found_sizes(native, name):
     assert {check.verdict for check in only_graph().subgraphs[0].checks} == {"ok"}
 
 
+def test_a_given_output_size_needs_no_symbol(native):
+    def function(x, counts):
+        return x.repeat_interleave(counts, dim=0, output_size=5).sin()
+
+    native.check(function, native.randn(3, 2), native.tensor([2, 0, 3]))
+
+
 def test_a_second_derivative_through_a_selection(cpu):
     def penalty(function, x):
         (gradient,) = torch.autograd.grad(function(x), x, create_graph=True)

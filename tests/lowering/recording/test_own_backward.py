@@ -308,3 +308,11 @@ def test_an_op_without_a_lowering_costs_only_its_half_of_a_function(cpu):
     (fallback,) = only_graph().fallbacks
     assert "in its backward" in fallback.detail
     assert [subgraph.kind for subgraph in only_graph().subgraphs] == ["supported", "fallback", "supported"]
+
+
+def test_the_check_switch_judges_a_function_and_shows_a_fault_near_one(cpu, monkeypatch):
+    cpu.check(PROGRAMS["identity"], cpu.randn(4, 8), cpu.randn(8), check=True)
+    assert [check.verdict for check in only_graph().subgraphs[0].checks] == ["ok", "ok"]
+    monkeypatch.setattr(fusionbackend.extend.prims.sin, "reference", torch.cos)
+    with pytest.raises(FusionBackendError, match="fault"):
+        cpu.compile(PROGRAMS["identity"], check=True)(cpu.randn(3, 8), cpu.randn(8))
