@@ -1,7 +1,7 @@
 """The rewrites, in the order in which they run. To add one, write its file and give it a line here."""
 
 from fusionbackend.lowering.ir.stages import Stage
-from fusionbackend.lowering.transforms.attention import rewrite_attention
+from fusionbackend.lowering.transforms.attention.sdpa import rewrite_attention
 from fusionbackend.lowering.transforms.calls import inline_calls
 from fusionbackend.lowering.transforms.chained_products import chain_products
 from fusionbackend.lowering.transforms.chunked_loss import chunk_losses

@@ -16,7 +16,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Builder, TensorType
 from fusionbackend.lowering.recording import attention_choice
 from fusionbackend.lowering.symbolic.sizes import evaluate
-from fusionbackend.lowering.transforms.masks import prove_mask
+from fusionbackend.lowering.transforms.attention.masks import prove_mask
 
 CPU = torch.device("cpu")
 BATCH, LENGTH = 2, 6

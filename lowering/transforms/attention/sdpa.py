@@ -13,7 +13,7 @@ from fusionbackend.lowering.ir.matching import base_of, chain_to, unstretched
 from fusionbackend.lowering.symbolic.arithmetic import exact_quotient, maximum
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol
 from fusionbackend.lowering.transforms.assumptions import assume_none
-from fusionbackend.lowering.transforms.masks import HIDDEN, MaskProof, laid_out, prove_mask
+from fusionbackend.lowering.transforms.attention.masks import HIDDEN, MaskProof, laid_out, prove_mask
 
 # What a check may not compute: it would be slow, or would draw other numbers than the program.
 _NOT_IN_CHECKS = (P.matmul, P.attention, P.convolution, P.seed, P.foreign, P.wait, P.call, P.branch)

@@ -1,0 +1,1 @@
+"""Generated attention kernels, which skip the tiles that a mask hides."""

@@ -1,0 +1,1 @@
+"""Rewrites that make attention cost what its visible entries cost."""
