@@ -42,7 +42,7 @@ def _redirecting(compile: Callable[..., Any]) -> Callable[..., Any]:
 def _is_for_inductor(model: Any, backend: Any) -> bool:
     if backend is None:
         backend = getattr(sys.modules["torch"].compiler, "get_default_backend", lambda: "inductor")()
-    # Flex attention is a template of Inductor's, and is slow anywhere else.
+    # Whoever compiles flex attention by itself has chosen Inductor's template, and may have tuned it.
     is_flex = str(getattr(model, "__module__", "")).startswith("torch.nn.attention")
     return backend == "inductor" and not is_flex
 

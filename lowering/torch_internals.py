@@ -89,10 +89,11 @@ REGION_CLOSERS = frozenset(
         "saved_tensors_hooks_enable",
     )
 )
+# The call that comes before each `vmap`, and with it those that open and close one.
+VMAP_SETUP = "lazy_load_decompositions"
+VMAP_CALLS = frozenset((VMAP_SETUP, "_vmap_increment_nesting", "_vmap_decrement_nesting"))
 # Calls without tensors that leave the meaning of later ops alone.
-HARMLESS_CALLS = frozenset(
-    ("lazy_load_decompositions", "_record_function_enter_new", "_record_function_exit", "print")
-)
+HARMLESS_CALLS = frozenset((VMAP_SETUP, "_record_function_enter_new", "_record_function_exit", "print"))
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
@@ -198,6 +199,22 @@ def inductor(mode: str | None) -> Callable[..., Any]:
 def transforms_active() -> bool:
     """Whether forward-mode AD or a `torch.func` transform surrounds the call."""
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+@contextlib.contextmanager
+def without_vmap_loops() -> Iterator[None]:
+    """Under `vmap` an op without a batching rule raises, instead of running once for each element.
+
+    A `vmap` that an error leaves open is closed.
+    """
+    functorch: Any = torch._C._functorch
+    loops, depth = functorch._is_vmap_fallback_enabled(), functorch.get_dynamic_layer_stack_depth()
+    functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_enabled(loops)
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
 
 
 def known_data(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -15,6 +15,7 @@ from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.frontend.subgraph import check_lowers
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import Mode, mode_restored
+from fusionbackend.lowering.recording.flex_attention import HasTriton, WrittenOut
 from fusionbackend.lowering.recording.recorder import Recorder
 from fusionbackend.lowering.recording.records import (
     AtenCall,
@@ -35,6 +36,7 @@ from fusionbackend.splitter.nested_graphs import InnerFallback, body_of, is_nest
 from fusionbackend.splitter.origins import is_in_place, op_name, origin_of
 from fusionbackend.splitter.plain_values import builds_record, is_constant, is_query
 from fusionbackend.splitter.preparing.data_assignments import assign_data
+from fusionbackend.splitter.preparing.vmaps import vmap
 from fusionbackend.splitter.preparing.wrappers import is_wrapper
 from fusionbackend.splitter.symbols import SymbolSources, symbols_in
 
@@ -42,8 +44,8 @@ from fusionbackend.splitter.symbols import SymbolSources, symbols_in
 class Shared:
     """What the analyses of a graph and of those nested in it have in common."""
 
-    def __init__(self, graph: fx.Graph, fake_mode: Any, forced_out: Set[str]) -> None:
-        self.forced_out = forced_out
+    def __init__(self, graph: fx.Graph, fake_mode: Any, forced_out: Set[str], has_triton: HasTriton) -> None:
+        self.forced_out, self.has_triton = forced_out, has_triton
         self.sources = SymbolSources(graph)
         self.table = ScalarTable(fake_mode.shape_env)
         self.table.bound = {*self.sources.integers, *self.sources.floats}
@@ -266,6 +268,8 @@ class Analysis:
             raise Unsupported(f"runs under the state that {opener} sets", Reason.GLOBAL_STATE)
 
     def _refuse_target(self, node: fx.Node) -> None:
+        if node.target is vmap or torch_internals.is_flex_attention(node.target):
+            return
         arguments = map(self._values.get, node.all_input_nodes)
         if node.op == "call_module" or any(isinstance(x, torch.nn.Module) for x in arguments):
             raise Unsupported("calls a nested graph", Reason.HIGHER_ORDER_OP)
@@ -312,8 +316,11 @@ class Analysis:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), describe)
         if node.target in torch_internals.ASSERTIONS:
             return self._requirement(*args[:2])
+        target = node.target
+        if torch_internals.is_flex_attention(target):
+            target, args = WrittenOut.for_call(node, args, self._shared.has_triton)
         try:
-            recording = self._shared.recorder.record(node.target, args, kwargs, facts.mode, example_of(node))
+            recording = self._shared.recorder.record(target, args, kwargs, facts.mode, example_of(node))
         except Unsupported:
             raise
         except Exception as error:

@@ -34,7 +34,7 @@ def _is_family(parts: list[str]) -> bool:
 @functools.cache
 def known_op_names() -> frozenset[str]:
     names = [name for owner in (torch, torch.Tensor, torch.nn.functional, operator) for name in dir(owner)]
-    return frozenset(map(plain_op_name, [*names, *torch_internals.registered_op_names()]))
+    return frozenset(map(plain_op_name, [*names, "flex_attention", *torch_internals.registered_op_names()]))
 
 
 def is_forced_out(node: fx.Node, recording: Recording, names: Set[str]) -> bool:

@@ -16,6 +16,7 @@ from fusionbackend.lowering.frontend.subgraph import lower_subgraph
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import KernelSettings, Mode
 from fusionbackend.lowering.prims.foreign import Callee
+from fusionbackend.lowering.recording.flex_attention import HasTriton, guard_sizes
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter import stitching
@@ -28,6 +29,7 @@ from fusionbackend.splitter.preparing.data_assignments import restore_assignment
 from fusionbackend.splitter.preparing.numbers import carry_floats
 from fusionbackend.splitter.preparing.opening import opened
 from fusionbackend.splitter.preparing.subclasses import has_wrappers, unwrapped
+from fusionbackend.splitter.preparing.vmaps import close_vmaps
 from fusionbackend.splitter.stitching import Runner, Subgraph
 from fusionbackend.splitter.symbols import symbols_in
 from fusionbackend.splitter.weight import heaviest
@@ -185,11 +187,13 @@ class Split:
 
 
 def split_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str] = frozenset()
+    module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str], has_triton: HasTriton
 ) -> Split:
     """`forced_out` names ops that are to fall back even if they lower."""
     fake_mode = torch_internals.fake_mode_of([example_of(node) for node in module.graph.nodes])
     graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    for each in graphs:
+        guard_sizes(each)
     rewrites = [rewrite for applies, rewrite in _TO_PLAIN_TENSORS if any(map(applies, graphs))]
     unshared: set[object] = set()
     while True:
@@ -197,6 +201,8 @@ def split_graph(
         root, graph = opened(module, None if rewrites else unshared)
         restore_assignments(graph)
         _attach_examples(graph, example_inputs)
+        if not rewrites:
+            close_vmaps(root, graph)
         carry_floats(graph)
         borders, refusals = [], []
         for rewrite in rewrites:
@@ -205,7 +211,7 @@ def split_graph(
                 borders.append(border)
             except Unsupported as cause:
                 refusals.append(cause.detail)
-        analysis = Analysis(root, graph, Shared(graph, fake_mode, forced_out))
+        analysis = Analysis(root, graph, Shared(graph, fake_mode, forced_out, has_triton))
         for facts in analysis.facts.values():
             if refusals and facts.fallback and facts.fallback.reason is Reason.UNSUPPORTED_TENSOR:
                 detail = f"{facts.fallback.detail}, and cannot be taken apart: {refusals[0]}"

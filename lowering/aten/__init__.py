@@ -4,6 +4,7 @@ from fusionbackend.lowering.aten import (
     activations,
     distances,
     factories,
+    flex_parts,
     grouped,
     indexing,
     linalg,

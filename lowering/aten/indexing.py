@@ -9,6 +9,8 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.masked_writes import put_under_mask
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, axis, lowers
 from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.ir.matching import base_of
+from fusionbackend.lowering.symbolic.arithmetic import nonnegative
 from fusionbackend.lowering.symbolic.sizes import Shape, Size
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
@@ -59,7 +61,21 @@ class _AdvancedIndex:
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     plan = _AdvancedIndex(call, x, indices)
-    return P.permute(P.gather(plan.source, *plan.indices), dims=plan.result_order)
+    taken = _by_views(plan, [each for each in indices if each]) or P.gather(plan.source, *plan.indices)
+    return P.permute(taken, dims=plan.result_order)
+
+
+def _by_views(plan: _AdvancedIndex, indices: Sequence[Value]) -> Value | None:
+    """`x[i, j]` is a corner of `x` if each index counts along a dimension of its own, as under `vmap`."""
+    x, axes = plan.source, dict[int, int]()
+    for dim, index in enumerate(indices):
+        long = [axis for axis in range(-index.rank, 0) if index.shape[axis] != 1]
+        counts = base_of(index, P.reshape).made_by(P.iota) and nonnegative(x.shape[dim] - index.numel)
+        if not counts or len(long) > 1 or not axes.keys().isdisjoint(long):
+            return None
+        x = P.narrow(x, dim, 0, index.numel)
+        axes.update(dict.fromkeys(long, dim))
+    return P.reshape(P.move_dims(x, first=[axes[axis] for axis in sorted(axes)]), shape=plan.shape)
 
 
 def _scatter(x: Value, updates: Value, indices: Sequence[Value], accumulate: bool) -> Value:

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.lowering.recording import eager_forms, found_sizes
 from fusionbackend.lowering.recording.call_log import CallLog
+from fusionbackend.lowering.recording.flex_attention import WrittenOut
 from fusionbackend.lowering.recording.own_backward import record_own_backward
 from fusionbackend.lowering.recording.records import Recording, Slot, TensorMeta
 from fusionbackend.lowering.trees import leaves, map_leaves
@@ -43,6 +45,14 @@ def _memo_key(value: Any) -> Any:
         return (slice, *map(_memo_key, (value.start, value.stop, value.step)))
     if isinstance(value, SYMBOLIC):
         return (type(value), torch_internals.expression_of(value))
+    if isinstance(value, fx.GraphModule):  # Each layer has its own copy of a `mask_mod`.
+        places: dict[fx.Node, Any] = {node: Slot(index) for index, node in enumerate(value.graph.nodes)}
+        if all(node.op not in ("get_attr", "call_module") for node in places):
+            calls = (node for node in places if node.op != "placeholder")
+            steps = (
+                (x.target, _memo_key(fx.node.map_arg((x.args, x.kwargs), places.__getitem__))) for x in calls
+            )
+            return (fx.GraphModule, len(places), *steps)
     # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
     return (type(value), repr(value) if isinstance(value, float) else value)
 
@@ -80,6 +90,8 @@ class Recorder:
         # These hooks also keep the user's away, which are for real tensors.
         with log, torch.autograd.graph.saved_tensors_hooks(log.save, lambda x: x):
             result = eager_forms.function_for(target)(*args, **kwargs)
+        if isinstance(target, WrittenOut) and result[0].requires_grad:
+            log.saved = [*log.tensors[: log.argument_count], *result]
         recording = log.finish(result)
         recording.hides_writes = target is torch_internals.data_attribute
         recording.backward = record_own_backward(log, result, target)

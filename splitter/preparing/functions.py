@@ -47,13 +47,13 @@ class AttachBackward:
         return dataclasses.replace(self, is_recorded=True)
 
     def gradients(self, cotangents: Sequence[Any], saved: Sequence[Any]) -> Any:
-        run = _InEagerForms(self.backward).run if self.is_recorded else self.backward
+        run = InEagerForms(self.backward).run if self.is_recorded else self.backward
         return run(
             *(None if position is None else cotangents[position] for position in self.cotangents), *saved
         )
 
 
-class _InEagerForms(fx.Interpreter):
+class InEagerForms(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False

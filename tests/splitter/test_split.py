@@ -240,8 +240,9 @@ def test_the_users_own_backward_is_the_one_that_runs(cpu, reverse):
     cpu.check(lambda x: reverse(x.sin()).cos(), cpu.randn(3))
 
 
-def test_nothing_inside_vmap_is_compiled(cpu):
-    cpu.check(lambda x: torch.vmap(lambda row: row.sum() * row)(x + 1).sin(), cpu.randn(3, 4), strict=False)
+def test_nothing_inside_a_gradient_transform_is_compiled(cpu):
+    slopes = torch.vmap(torch.func.grad(lambda row: row.sin().sum()))
+    cpu.check(lambda x: slopes(x + 1).sin(), cpu.randn(3, 4), strict=False)
     assert {fallback.reason for fallback in only_graph().fallbacks} == {Reason.GLOBAL_STATE}
     assert kinds()[-1] == "s"
 

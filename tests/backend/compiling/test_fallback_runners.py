@@ -99,9 +99,12 @@ def test_the_report_says_eager_if_inductor_fails_on_a_subgraph(cpu, broken_induc
 
 
 @pytest.mark.parametrize("fallback", ["auto", "inductor"])
-def test_flex_attention_of_any_size_goes_to_inductor(native, request, fallback):
+def test_flex_attention_of_any_size_that_falls_back_goes_to_inductor(native, request, fallback):
     def attend(x):
-        return flex_attention(x.sin(), x.cos(), x + 1, lambda score, b, h, q, k: score + (k - q) / 8)
+        return flex_attention(x.sin(), x.cos(), x + 1, lambda score, b, h, q, k: score + bias(k - q))
+
+    def bias(distance):
+        return torch.special.bessel_j0(distance / 8)
 
     if native.device == "cpu":
         request.getfixturevalue("inductor")
