@@ -148,6 +148,8 @@ class Executor(abc.ABC):
     fuses: ClassVar[bool]
     # Whether a rewrite may give it dozens of kernels in place of one.
     compiles_quickly: ClassVar[bool] = True
+    # Whether it skips what an attention's window and lengths hide.
+    takes_flags: ClassVar[bool] = False
     layouts: Layouts = Layouts()
 
     def __init__(self, cache: Cache) -> None:
@@ -165,6 +167,10 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def claims(self, node: Node) -> bool: ...
+
+    def scores_attention(self, device: torch.device) -> bool:
+        """Whether it runs `scored_attention` there without storing the scores."""
+        return False
 
     def fuses_node(self, node: Node) -> bool:
         """`fuses`, for one node that it has claimed."""

@@ -67,7 +67,12 @@ def derive(
     """With the `saved_numbers` of an earlier derivation of the subgraph, this one saves the same values."""
     fusers = [executor for executor in executors if executor.fuses]
     context = Context(
-        border.needs_gradient, may_assume, bool(fusers), not fusers or fusers[0].compiles_quickly
+        border.needs_gradient,
+        may_assume,
+        fuses=bool(fusers),
+        compiles_quickly=not fusers or fusers[0].compiles_quickly,
+        scores_attention=lambda device: any(each.scores_attention(device) for each in executors),
+        takes_flags=lambda node: any(each.takes_flags and each.claims(node) for each in executors),
     )
 
     opened = program = run_stages(transforms.OPENING, lowered.program, context, watch)

@@ -59,6 +59,7 @@ class CudnnCall(LibraryCall):
 
 class CudnnExecutor(UnfusedExecutor):
     name = "cudnn"
+    takes_flags = True
 
     def unavailable(self) -> str | None:
         if why := missing_gpu():

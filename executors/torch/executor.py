@@ -16,6 +16,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value
 from fusionbackend.lowering.ir.rewriting import rewrite
 from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.prims.scored import written_out
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import with_strides
 
@@ -124,6 +125,16 @@ def _with_products_in_rows(program: Program) -> Program:
     return rewrite(program, rule)
 
 
+def _with_attention_written_out(program: Program, owned: Set[Node]) -> Program:
+    scores = {node.params["score"] for node in owned if node.prim in P.SCORED_ATTENTION}
+
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        is_ours = node.prim in P.SCORED_ATTENTION and node.params["score"] in scores
+        return written_out(node, operands) if is_ours else None
+
+    return rewrite(program, rule) if scores else program
+
+
 class TorchExecutor(UnfusedExecutor):
     name = "torch"
 
@@ -133,7 +144,7 @@ class TorchExecutor(UnfusedExecutor):
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         on_gpu = {node for node in owned if node.output.device.type == "cuda"}
         program = _with_products_in_rows(pad_matmuls(program, input_strides, on_gpu))
-        return with_biases_apart(program)
+        return _with_attention_written_out(with_biases_apart(program), owned)
 
     def region(self, root: Node, placement: Placement) -> Region:
         return TorchCall(self, root, placement)

@@ -20,24 +20,24 @@ class UnfusedExecutor(Executor):
 
     def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
         """Arithmetic bounds the calls that multiply matrices, and memory bounds the rest."""
-        time = _arithmetic_picoseconds(region.roots[0])
+        time = arithmetic_picoseconds(region.roots[0])
         return super().picoseconds(region, moved_bytes) if time == 0 else time
 
 
 def likely_picoseconds(node: Node) -> float:
     """A rough time for one node, before it is known what it will be fused with."""
-    if node.prim.holds_programs:
+    if node.prim.holds_programs and node.prim not in P.SCORED_ATTENTION:
         return sum(map(likely_picoseconds, node.programs[0].nodes))
     if node.prim.kind in (Kind.VIEW, Kind.SOURCE):
         return 0
     moved = sum(value.likely_bytes for value in (*node.inputs, *node.outputs))
     is_shared = node.prim.kind in (Kind.POINTWISE, Kind.MOVEMENT)
     return max(
-        hint(_arithmetic_picoseconds(node)), moved / BYTES_PER_PICOSECOND / (_FUSED_NODES if is_shared else 1)
+        hint(arithmetic_picoseconds(node)), moved / BYTES_PER_PICOSECOND / (_FUSED_NODES if is_shared else 1)
     )
 
 
-def _arithmetic_picoseconds(node: Node) -> Size:
+def arithmetic_picoseconds(node: Node) -> Size:
     if (products := _products(node)) == 0:
         return 0
     is_narrow = node.inputs[0].dtype in LOW_PRECISION
@@ -60,4 +60,7 @@ def _products(node: Node) -> Size:
     if node.prim in P.ATTENTION:
         query, key, *_ = P.attended(node)
         return query.numel * key.shape[2] * (2 if node.prim is P.attention else 5)
+    if node.prim in P.SCORED_ATTENTION:
+        named = P.scored_operands(node).named
+        return named["q"].numel * named["k"].shape[2] * (2 if node.prim is P.scored_attention else 5)
     return 0

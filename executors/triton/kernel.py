@@ -138,19 +138,7 @@ class Kernel(Region):
                 writer.start_from(value, scatter.inputs[0], may_overwrite=not is_read)
             elif not any(writer.take_over(value, source) for source in self._overwritable.get(value, ())):
                 writer.allocate(value)
-        scalars = [writer.literal(size) for size in generated.sizes]
-        scalars += [f"{writer.name(value)}.item()" for value in generated.host_scalars]
-        arguments = [
-            writer.stream(self.device),
-            writer.literal(generated.programs),
-            f"({', '.join(map(writer.name, generated.buffers))},)",
-        ]
-        traits = generated.traits_source()
-        if scalars or traits:
-            arguments.append(f"({''.join(f'{scalar}, ' for scalar in scalars)})")
-        if traits:
-            arguments.append(writer.once(traits, "traits"))
-        writer.attempt(self, self.launcher, self.name, ", ".join(arguments), results)
+        writer.attempt(self, self.launcher, self.name, generated.arguments(writer, self.device), results)
 
 
 def _misfit(members: Sequence[Root], domain: Domain) -> str | None:

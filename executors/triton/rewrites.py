@@ -1,10 +1,11 @@
-"""Rewrites that give reductions and scatters a form that fills the GPU, and that keep indices checked."""
+"""Rewrites that give nodes a form that fills the GPU, and that keep indices checked."""
 
 from collections.abc import Sequence, Set
 
 from fusionbackend.executors.planning.layouts import natural_strides
 from fusionbackend.executors.planning.placement import unrolled_length
-from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
+from fusionbackend.executors.triton.attention.lists import with_lists
+from fusionbackend.executors.triton.attention.regions import ATTENTION_LAYOUTS, tilings_for
 from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
@@ -21,12 +22,18 @@ from fusionbackend.lowering.symbolic.strides import memory_order
 
 
 def prepare(
-    program: Program, input_strides: Sequence[Shape | None], owned: Set[Node], processors: int
+    program: Program,
+    input_strides: Sequence[Shape | None],
+    owned: Set[Node],
+    processors: int,
+    shared_bytes: int,
 ) -> Program:
-    natural = natural_strides(program, input_strides, lambda _: TORCH_LAYOUTS)
+    natural = natural_strides(program, input_strides, lambda _: ATTENTION_LAYOUTS)
     whole = _read_whole(program)
 
-    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+    def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        if node in owned and node.prim in P.SCORED_ATTENTION and "tiles" in node.params["extras"]:
+            return with_lists(node, operands, tilings_for(node, shared_bytes))
         if node in owned and node.prim is P.scatter:
             if (copies := _copies_for(node)) > 1:
                 return [_scattered_over_copies(copies, *operands)]

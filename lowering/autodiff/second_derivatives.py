@@ -10,9 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.passes import Passes
 from fusionbackend.lowering.autodiff.vjp import active_values, differentiate
-from fusionbackend.lowering.ir import Builder, Program, Value
+from fusionbackend.lowering.ir import Builder, Node, Program, Value
 from fusionbackend.lowering.ir.printer import format_origin
-from fusionbackend.lowering.ir.rewriting import Copier
+from fusionbackend.lowering.ir.rewriting import Copier, rewrite
+from fusionbackend.lowering.prims.scored import written_out
 from fusionbackend.lowering.unsupported import Unsupported
 
 
@@ -31,11 +32,17 @@ def gradient_program(
     adjoint = differentiate(source, passes.sources, results, {value: value for value in passes.simplified})
     cotangents = [builder.input(value.type) for value in results]
     residuals = [paths[value] for value in adjoint.residuals.values()]
-    gradients = dict(zip(adjoint.reached, Copier(builder).inline(adjoint.program, cotangents + residuals)))
+    backward = rewrite(adjoint.program, _differentiable_form)
+    gradients = dict(zip(adjoint.reached, Copier(builder).inline(backward, cotangents + residuals)))
     reached = {i: value for i, value in enumerate(source.inputs) if value in gradients and i in wanted}
     # A gradient that is constant has a derivative of zeros.
     outputs = [P.overwrite(gradients[value], paths[value]) for value in reached.values()]
     return builder.finish(outputs, passes.symbols), list(reached)
+
+
+def _differentiable_form(node: Node, operands: list[Value]) -> list[Value] | None:
+    """Eager can differentiate the backward of attention that is written out, so ours is written out too."""
+    return written_out(node, operands) if node.prim is P.scored_attention_backward else None
 
 
 def _from_saved(passes: Passes, builder: Builder) -> Mapping[Value, Value]:

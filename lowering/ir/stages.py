@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusionbackend.lowering.ir.nodes import IRError, Program
+import torch
+
+from fusionbackend.lowering.ir.nodes import IRError, Node, Program
 from fusionbackend.lowering.ir.verify import verify
 
 # Takes a stage's name, the program after it, and the seconds that it took.
@@ -25,6 +27,10 @@ class Context:
     # Whether some executor fuses kernels, and whether the first that does compiles many of them quickly.
     fuses: bool = True
     compiles_quickly: bool = True
+    # Whether some executor generates attention kernels for a device.
+    scores_attention: Callable[[torch.device], bool] = lambda _: False
+    # Whether some library runs an `attention` node from its window and lengths, with no matrix for them.
+    takes_flags: Callable[[Node], bool] = lambda _: False
 
 
 class Stage(NamedTuple):

@@ -24,6 +24,7 @@ from fusionbackend.lowering.prims.linalg import (
 from fusionbackend.lowering.prims.movement import cat, copy, flip, pad, splice, transfer
 from fusionbackend.lowering.prims.nested import branch, call, custom_gradient, routine, with_gradient_rule
 from fusionbackend.lowering.prims.pointwise import (
+    GradientMarker,
     Pointwise,
     abs,
     acos,
@@ -57,6 +58,7 @@ from fusionbackend.lowering.prims.pointwise import (
     ge,
     gt,
     holds_exactly,
+    in_mixed_tiles,
     isnan,
     le,
     log,
@@ -102,6 +104,13 @@ from fusionbackend.lowering.prims.reductions import (
     strip_sums,
     sum,
     sum_widely,
+)
+from fusionbackend.lowering.prims.scored import (
+    SCORED_ATTENTION,
+    scored_attention,
+    scored_attention_backward,
+    scored_operands,
+    tile_lists,
 )
 from fusionbackend.lowering.prims.solvers import Solver
 from fusionbackend.lowering.prims.sources import (

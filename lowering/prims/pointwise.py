@@ -216,6 +216,8 @@ revalue = GradientMarker("revalue", _first, _zero, _same)
 equate = GradientMarker("equate", _first, _zero, _same)
 # Two ways to compute one result. The first holds unless a rewrite chooses the second.
 either = GradientMarker("either", _first, _same, _zero)
+# In the programs of a `scored_attention`, a value that is zero throughout every full tile.
+in_mixed_tiles = GradientMarker("in_mixed_tiles", _first, _same)
 
 add = WithIdentity("add", torch.add, _same, _same, identity=_integer_zero, commutes=True)
 sub = WithIdentity("sub", torch.sub, _same, lambda g, *_: -g, identity=_integer_zero, commutes=False)

@@ -44,7 +44,7 @@ def strides(program):
 
 def for_triton(program, owned=None):
     owned = set(program.nodes if owned is None else owned)
-    return triton_rewrites.prepare(program, strides(program), owned, processors=16)
+    return triton_rewrites.prepare(program, strides(program), owned, processors=16, shared_bytes=0)
 
 
 def for_nvfuser(program, owned=None):

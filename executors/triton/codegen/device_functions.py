@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+# The interpreter runs no assembly, and cannot multiply matrices of bfloat16.
+_ON_GPU = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
@@ -50,3 +53,40 @@ def uniform(seed: tl.tensor, block: tl.tensor, word: tl.tensor, stream: tl.tenso
     a, b, c, d = tl.philox(seed, low, high, zero + stream.to(tl.uint32), zero)
     bits = tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
     return (bits >> 8).to(tl.float32) * 2.0**-24
+
+
+@triton.jit
+def _approximately(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(instruction + ".f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    """One instruction, where `tl.exp2` adds more for results too small to matter in a softmax."""
+    return _approximately("ex2.approx.ftz", x) if _ON_GPU else tl.exp2(x)
+
+
+@triton.jit
+def quick_tanh(x: tl.tensor) -> tl.tensor:
+    """Its absolute error is about 2**-22."""
+    divisor = exp2(x * 2.8853900817779268) + 1.0
+    return tl.fma(_approximately("rcp.approx.ftz", divisor) if _ON_GPU else 1.0 / divisor, -2.0, 1.0)
+
+
+@triton.jit
+def rough_tanh(x: tl.tensor) -> tl.tensor:
+    """Its relative error is up to 2**-11, an eighth of what rounding to bfloat16 causes."""
+    return _approximately("tanh.approx", x) if _ON_GPU else quick_tanh(x)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return dot_onto(a, b, tl.zeros([a.shape[0], b.shape[1]], tl.float32))
+
+
+@triton.jit
+def dot_onto(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """Three products on tensor cores have the accuracy of one in float32."""
+    if not _ON_GPU:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, sums, input_precision="tf32x3") if a.dtype == tl.float32 else tl.dot(a, b, sums)

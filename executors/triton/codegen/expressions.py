@@ -68,6 +68,7 @@ class ExpressionPrinter(abc.ABC):
         warps: int,
         vectorised: bool,
         stages: int | None,
+        registers: int | None = None,
     ) -> KernelSource:
         parameters = [(name, f"*{_parameter_type(buffer.dtype)}") for buffer, name in self.pointers.items()]
         parameters += [(name, "index") for name in (*self.sizes.values(), *self.streams.values())]
@@ -78,16 +79,19 @@ class ExpressionPrinter(abc.ABC):
         aligned = [atom for atom in self.aligned_sizes if atom in self.sizes]
         alignment_sizes = tuple(map(self.sizes.__getitem__, aligned))
         code = KernelCode(
-            tuple(parameters), "\n".join(self.lines), warps, alignment_sizes, vectorised, stages
+            tuple(parameters), "\n".join(self.lines), warps, alignment_sizes, vectorised, stages, registers
         )
         sizes: list[Size] = list(map(of_atom, self.sizes))
         arguments = list(self.pointers), [*sizes, *self.streams], list(self.host_scalars)
         return KernelSource(name, code, programs, *arguments, list(map(of_atom, aligned)), [*extents, *sizes])
 
+    def loop(self, over: str) -> contextlib.AbstractContextManager[None]:
+        return self.block(f"for start in {over}")
+
     @contextlib.contextmanager
-    def loop(self, over: str) -> Iterator[None]:
+    def block(self, header: str) -> Iterator[None]:
         outside = dict(self.names)
-        self.line(f"for start in {over}:")
+        self.line(f"{header}:")
         self._depth += 1
         yield
         self._depth -= 1
@@ -138,7 +142,7 @@ class ExpressionPrinter(abc.ABC):
             if atom.op == "symbol":
                 indirect = self.terms.indirect.get(atom.text)
                 return self.names[indirect] if indirect else atom.text
-            a, b = (self._grouped(arg, shifts) for arg in atom.args)
+            a, b = (self.grouped(arg, shifts) for arg in atom.args)
             if shifts and atom.args[1] == 4:
                 return f"({a} >> 2)" if atom.op == "//" else f"({a} & 3)"
             if nonnegative(atom.args[0]):
@@ -147,12 +151,12 @@ class ExpressionPrinter(abc.ABC):
 
         return render(index, atom_text)
 
-    def _grouped(self, index: Size, shifts: bool = False) -> str:
+    def grouped(self, index: Size, shifts: bool = False) -> str:
         text = self.index(index, shifts)
         return text if isinstance(index, int) or as_atom(index) else f"({text})"
 
     def _tensor(self, index: Size, shifts: bool = False) -> str:
-        return f"tl.full([], {index}, INDEX)" if isinstance(index, int) else self._grouped(index, shifts)
+        return f"tl.full([], {index}, INDEX)" if isinstance(index, int) else self.grouped(index, shifts)
 
     def _size_value(self, size: Size) -> str:
         """A size as a number. It can exceed every index, so it is worked out in 64 bits."""
@@ -164,7 +168,7 @@ class ExpressionPrinter(abc.ABC):
             case "constant":
                 return constant(term.data, term.dtype)
             case "index" if term.data.is_index:
-                return f"{self._grouped(term.data)}.to(tl.int64)"
+                return f"{self.grouped(term.data)}.to(tl.int64)"
             case "index":
                 return self._size_value(term.data)
             case "below" | "at_least":

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.symbolic.arithmetic import nonnegative
 from fusionbackend.lowering.symbolic.sizes import Expr, Size, hint
@@ -23,6 +26,8 @@ class KernelCode:
     vectorised: bool
     # How many rounds of its loop may be loading at once, if the card has the shared memory for that.
     stages: int | None
+    # The most that each thread may use.
+    registers: int | None = None
 
     def text(self, name: str) -> str:
         names = ", ".join(name for name, _ in self.parameters)
@@ -57,3 +62,19 @@ class KernelSource:
         bounds.append(str(max((size for size in self.extents if isinstance(size, int)), default=0)))
         traits = [f"max({', '.join(sorted(bounds))}) >= {_NARROW_INDEX_LIMIT}"]
         return f"({', '.join(traits + [f'({size}) % 16 == 0' for size in self.aligned_sizes])},)"
+
+    def arguments(self, writer: FunctionWriter, device: torch.device) -> str:
+        """Python source for what its launcher takes."""
+        scalars = [writer.literal(size) for size in self.sizes]
+        scalars += [f"{writer.name(value)}.item()" for value in self.host_scalars]
+        arguments = [
+            writer.stream(device),
+            writer.literal(self.programs),
+            f"({', '.join(map(writer.name, self.buffers))},)",
+        ]
+        traits = self.traits_source()
+        if scalars or traits:
+            arguments.append(f"({''.join(f'{scalar}, ' for scalar in scalars)})")
+        if traits:
+            arguments.append(writer.once(traits, "traits"))
+        return ", ".join(arguments)

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Value
+from fusionbackend.lowering.ir import Node, Origin, Value
 from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.prims.elements import ElementWalker
 from fusionbackend.lowering.symbolic.arithmetic import comparison_margin, linear_form, nonnegative, within
-from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, as_atom, index_symbol, symbols_of
+from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, as_atom, symbols_of
+from fusionbackend.lowering.transforms.attention.regions import coordinates_in, score_axes
 
 # What eager's cuDNN path puts in place of False in a boolean mask, or a little more.
 HIDDEN = -60000.0
@@ -127,6 +128,8 @@ def _pointwise(node: Node, operands: list[_Known]) -> _Known | None:
         return _on_indices(node.prim.name, *map(_as_index, operands))
     if node.prim is P.eq and isinstance(first, Element) and isinstance(operands[1], Element):
         is_exact = not first.value.dtype.is_floating_point
+        if is_exact and first == operands[1]:
+            return _constant(True)
         return _Choice((_Equal(first, operands[1]),), True, False) if is_exact else None
     choices = [operand for operand in operands if isinstance(operand, _Choice)]
     return _combined(node, choices) if len(choices) == len(operands) else None
@@ -184,26 +187,40 @@ class MaskProof:
 
 def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
     """What an additive `bias` amounts to, for scores of `shape`, if it only hides keys."""
-    axes = tuple(index_symbol(name, size) for name, size in zip("bhqk", shape, strict=True))
-    at = tuple(0 if size == 1 else axis for size, axis in zip(bias.shape, axes[4 - bias.rank :]))
-    known = _Reader().value_at(bias, at)
+    axes = score_axes(shape)
+    known = _Reader().value_at(bias, coordinates_in(bias, axes))
     if not isinstance(known, _Choice):
         return None
     for form in known.forms():
-        if form.held == 0 and (not form.conditions or form.otherwise <= _hiding_level(bias)):
+        if form.held == 0 and (not form.conditions or form.otherwise <= _level_of(bias)):
             return _classify(form.conditions, axes, shape)
     return None
 
 
-def _hiding_level(bias: Value) -> float:
+def shows_a_key_in_every_row(mask: Value) -> bool:
+    """Whether each query provably sees its own position, counted from either end, or else the first key."""
+    batch, head, query, _ = score_axes(mask.shape)
+    for key in (query, query + mask.shape[3] - mask.shape[2], 0):
+        if within(key, mask.shape[3]):
+            known = _Reader().value_at(mask, coordinates_in(mask, (batch, head, query, key)))
+            if known == _constant(True):
+                return True
+    return False
+
+
+def hiding_level(dtype: torch.dtype, origin: Origin | None = None) -> float:
     """A finite bias above this is no mask, since a large enough score outweighs it."""
+    if origin and origin.op == "scaled_dot_product_attention":  # The user's mask was boolean.
+        return HIDDEN
+    return max(_BEYOND_ANY_SCORE, torch.finfo(dtype).min)
+
+
+def _level_of(bias: Value) -> float:
     source = base_of(bias)
     if padding := source.made_by(P.splice):
         source = base_of(padding.inputs[1])
     choice = source.made_by(P.where)
-    if choice and choice.origin.op == "scaled_dot_product_attention":  # The user's mask was boolean.
-        return HIDDEN
-    return max(_BEYOND_ANY_SCORE, torch.finfo(bias.dtype).min)
+    return hiding_level(bias.dtype, choice.origin if choice else None)
 
 
 def _classify(conditions: Sequence[_Condition], axes: tuple[Expr, ...], shape: Shape) -> MaskProof | None:

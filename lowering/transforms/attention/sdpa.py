@@ -1,29 +1,44 @@
-"""Turns a materialised attention mask back into flags and lengths, and repeated heads into grouped ones."""
+"""Gives a masked `scaled_dot_product_attention` to a kernel that needs no matrix for the mask.
+
+A mask that flags and lengths can say goes to a library that takes those, and any other to our own kernel.
+"""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Context, Node, Program, Rewriter, Value
+from fusionbackend.lowering.ir import Context, Node, Program, Rewriter, TensorType, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.matching import base_of, chain_to, unstretched
-from fusionbackend.lowering.symbolic.arithmetic import exact_quotient, maximum
-from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol
+from fusionbackend.lowering.ir.matching import base_of, unstretched
+from fusionbackend.lowering.symbolic.arithmetic import maximum
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.transforms.assumptions import assume_none
+from fusionbackend.lowering.transforms.attention.grouping import grouped
 from fusionbackend.lowering.transforms.attention.masks import HIDDEN, MaskProof, laid_out, prove_mask
+from fusionbackend.lowering.transforms.attention.scoring import Scorer
 
 # What a check may not compute: it would be slow, or would draw other numbers than the program.
-_NOT_IN_CHECKS = (P.matmul, P.attention, P.convolution, P.seed, P.foreign, P.wait, P.call, P.branch)
+_NOT_IN_CHECKS = (
+    P.matmul,
+    P.attention,
+    P.scored_attention,
+    P.convolution,
+    P.seed,
+    P.foreign,
+    P.wait,
+    P.call,
+    P.branch,
+)
 
 
 def rewrite_attention(program: Program, context: Context) -> Program:
-    """Where nothing may be assumed, a mask that depends on the inputs' contents is left as it is."""
     if not any(node.prim is P.attention for node in program.nodes):
         return program
-    rewriter = _Rewriter(program, context.may_assume)
+    rewriter = _Rewriter(program, context)
     choices = (node for node in program.nodes if node.prim is P.either)
     alternatives = {base_of(node.inputs[1]).node for node in choices}
     chosen: set[Node | None] = set()
@@ -38,9 +53,11 @@ def rewrite_attention(program: Program, context: Context) -> Program:
 
 
 class _Rewriter(Rewriter):
-    def __init__(self, program: Program, may_assume: bool) -> None:
+    def __init__(self, program: Program, context: Context) -> None:
         super().__init__(program)
-        self._may_assume = may_assume
+        self._may_assume, self._takes_flags = context.may_assume, context.takes_flags
+        self._scorer = Scorer(self.builder, context)
+        self._streams = itertools.count(1 + _last_stream(program))
         self._proofs: dict[tuple[Value, Shape], MaskProof | None] = {}
         self._costly: set[Value] = set()
         has_found_sizes = False
@@ -58,23 +75,61 @@ class _Rewriter(Rewriter):
         if is_alternative and not (takes_flags and self._costly.issuperset(node.inputs[:2])):
             return None
         q, k, v, *extras = (self.values[operand] for operand in node.inputs)
-        params = dict(node.params)
-        grouped_k, grouped_v = _without_repeats(k), _without_repeats(v)
-        if grouped_k and grouped_v and grouped_k.shape[1] == grouped_v.shape[1]:
-            k, v = grouped_k, grouped_v
-        if params["extras"] == ("bias",) and takes_flags:
-            key = (node.inputs[3], (*q.shape[:3], k.shape[2]))
-            if key not in self._proofs:
-                self._proofs[key] = prove_mask(*key)
-            proof = self._proofs[key]
-            lengths = None if proof is None else self._key_lengths(proof, key[1])
-            if proof is not None and lengths is not None:
-                extras = lengths
-                params["extras"] = ("key_lengths",) * len(lengths)
-                params |= {"causal": params["causal"] or proof.causal, "window": proof.window}
-            elif is_alternative and not self._assume_no_empty_row(node.inputs[3]):
+        k, v = grouped(k, v)
+        if not extras:
+            return self.builder.apply(P.attention, [q, k, v], node.params)
+        is_ours = self._scorer.suits(q.type, k.type, v.type)
+        if takes_flags and (results := self._by_flags(node, [q, k, v], is_ours)):
+            return results
+        # Ours would store the gradient of a learned bias whole, as the libraries do, and has nothing to skip.
+        if is_ours and not self._scorer.is_active(extras[0]):
+            return [self._scored(q, k, v, extras[0], **node.params)] * len(node.outputs)
+        if is_alternative and not self._assume_no_empty_row(node.inputs[3]):
+            return None
+        return self.builder.apply(P.attention, [q, k, v, *extras], node.params)
+
+    def _by_flags(self, node: Node, operands: list[Value], is_ours: bool) -> Sequence[Value] | None:
+        q, k, _ = operands
+        key = (node.inputs[3], (*q.shape[:3], k.shape[2]))
+        if key not in self._proofs:
+            self._proofs[key] = prove_mask(*key)
+        if (proof := self._proofs[key]) is None:
+            return None
+        extras = ("key_lengths",) * bool(proof.key_flags)
+        flags = {"extras": extras, "causal": node.params["causal"] or proof.causal, "window": proof.window}
+        params = node.params | flags
+        if is_ours and (extras or proof.window):  # Torch's kernels would turn these back into a matrix.
+            stand_ins = [
+                P.full(self.builder, 1, TensorType(q.shape[:1], torch.int32, q.device)) for _ in extras
+            ]
+            trial = self.builder.apply(P.attention, operands + stand_ins, params)[0].node
+            if not (trial and self._takes_flags(trial)):
                 return None
-        return self.builder.apply(P.attention, [q, k, v, *extras], params)
+        lengths = self._key_lengths(proof, key[1])
+        return None if lengths is None else self.builder.apply(P.attention, operands + lengths, params)
+
+    def _scored(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        bias: Value,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        **_: object,
+    ) -> Value:
+        def change(products: Value) -> Value:
+            factor = hint(q.shape[3]) ** -0.5 if scale is None else scale
+            scores = P.widen(products) * factor + P.widen(P.broadcast_to(bias, products.shape))
+            is_past = P.le(P.positions(scores, 3), P.positions(scores, 2))
+            return P.where(is_past, scores, -torch.inf) if causal else scores
+
+        seed = self.builder.apply(P.seed, (), {"device": q.device})[0] if dropout else None
+        stream = next(self._streams) if dropout else 0
+        return self._scorer.attend(
+            q, k, v, change, dropout=dropout, seed=seed, stream=stream, is_safe=True, needs_peak=False
+        ).out
 
     def _key_lengths(self, proof: MaskProof, shape: Shape) -> list[Value] | None:
         """The operand, if any, that stands in for the mask's data. None if the mask has to stay."""
@@ -106,23 +161,9 @@ class _Rewriter(Rewriter):
         return True
 
 
-def _without_repeats(x: Value) -> Value | None:
-    """If each run of neighbouring heads is one head stretched, the tensor of those heads."""
-    top, views = chain_to(x, P.reshape, P.restate, P.permute, P.narrow)
-    if (stretch := top.made_by(P.broadcast)) is None:
-        return None
-    source, views = stretch.inputs[0], [*reversed(views), stretch]
-    stretched: list[Size] = [new for old, new in zip(source.shape, stretch.output.shape) if old == 1 != new]
-    for repeats in stretched:
-        heads = exact_quotient(x.shape[1], repeats)
-        if heads is None:
-            continue
-        shape = P.replaced(x.shape, 1, heads)
-        axes = [index_symbol(name, size) for name, size in zip("bhsd", shape)]
-        at = P.replaced(tuple(axes), 1, axes[1] * repeats + index_symbol("repeat", repeats))
-        for view in views:
-            assert isinstance(view.prim, P.View)
-            at = view.prim.source_coordinates(view.inputs[0].shape, at, **view.params)
-        if grouped := laid_out(source, at, axes, shape):
-            return grouped
-    return None
+def _last_stream(program: Program) -> int:
+    """Each draw from a program's seed has a stream of its own."""
+    streams = (node.params["stream"] for node in program.nodes if node.prim is P.uniform)
+    return max(
+        [*streams, *(_last_stream(body) for node in program.nodes for body in node.programs)], default=-1
+    )
