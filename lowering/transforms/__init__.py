@@ -2,6 +2,7 @@
 
 from fusionbackend.lowering.ir.stages import Stage
 from fusionbackend.lowering.transforms.attention.sdpa import rewrite_attention
+from fusionbackend.lowering.transforms.attention.written_out import fuse_written_out_attention
 from fusionbackend.lowering.transforms.calls import inline_calls
 from fusionbackend.lowering.transforms.chained_products import chain_products
 from fusionbackend.lowering.transforms.chunked_loss import chunk_losses
@@ -17,6 +18,7 @@ OPENING = [
 ]
 BEFORE_DIFFERENTIATION = [
     Stage("attention", rewrite_attention),
+    Stage("written_out_attention", fuse_written_out_attention),
     Stage("merge_siblings", merge_siblings),
     Stage("chunk_losses", chunk_losses),
 ]
