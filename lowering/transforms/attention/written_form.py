@@ -183,7 +183,7 @@ class Finder:
             for matmul in (x.node for x in operands if x.node and x.node.prim is P.matmul):
                 shape = matmul.output.shape
                 if len(shape) == 3 and 0 not in shape and shape[2] != 1 and not depends_on_data(shape):
-                    routes = _routes_from(matmul, nodes)
+                    routes = _routes_from(matmul, nodes, self.is_idle)
                     if scores in routes and routes[scores].end.key == key:
                         yield Scoring(matmul, routes, sinks, first_key)
 
@@ -240,11 +240,12 @@ def _made_only_from(stats: Node, inner: Sequence[Node]) -> set[Value]:
     return found
 
 
-def _routes_from(matmul: Node, nodes: Sequence[Node]) -> dict[Value, Route]:
+def _routes_from(matmul: Node, nodes: Sequence[Node], is_idle: Callable[[Node], bool]) -> dict[Value, Route]:
     """Empty if some node reads the scores in two arrangements, or only for their gradient."""
     routes = {matmul.output: Route(Axes.of_matrices(matmul.output.shape))}
     for node in nodes:
-        if known := {routes[x] for x in node.inputs if x in routes}:
+        read = node.inputs[:1] if is_idle(node) else node.inputs
+        if known := {routes[x] for x in read if x in routes}:
             route = known.pop().then(node)
             drops_them = isinstance(node.prim, GradientMarker) and node.inputs[0] not in routes
             if known or not route or drops_them:

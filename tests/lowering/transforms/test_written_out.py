@@ -1,6 +1,7 @@
 """Attention that is written out as matmul, softmax and matmul becomes one node, unless that could show."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from harness import assert_as_accurate, cotangent_for
 from ir_programs import CPU, assert_positive, assert_same_values, build, half, names, nodes_of, tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusionbackend
 from fusionbackend.lowering import prims as P
@@ -24,6 +25,7 @@ from fusionbackend.lowering.transforms.attention.written_out import fuse_written
 # Some sizes are equal, so that no shape rule catches dimensions that are mixed up.
 B, H, L, D = 2, 2, 66, 16
 CHECKPOINT = Scope("checkpoint", Recompute.ALL, spares_memory=True)
+KEEP_MATMULS = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
 
 
 def cases(**named):
@@ -331,6 +333,9 @@ def grouped_einsum(q, k, v):
     in_place_with_logsumexp=in_place_with_logsumexp,
     grouped_einsum=grouped_einsum,
     checkpointed=lambda *operands: checkpoint(manual, *operands, use_reentrant=False),
+    selectively_checkpointed=lambda *operands: checkpoint(
+        manual, *operands, use_reentrant=False, context_fn=KEEP_MATMULS
+    ),
 )
 def test_a_function_is_as_accurate_as_eager(triton, case):
     triton.check_accuracy(case, *(triton.randn(1, H, L, D, dtype=torch.float16) for _ in "qkv"))
@@ -350,9 +355,10 @@ def test_a_row_that_a_finite_number_hides_is_uniform_as_in_eager(triton, dtype):
     assert fused_launches() == [1]
 
 
-def test_inference_is_fused(triton):
+@cases(manual=manual, in_place_with_logsumexp=in_place_with_logsumexp)
+def test_inference_is_fused(triton, case):
     with torch.no_grad():
-        triton.check_accuracy(manual, *(triton.randn(1, H, L, D, dtype=torch.bfloat16) for _ in "qkv"))
+        triton.check_accuracy(case, *(triton.randn(1, H, L, D, dtype=torch.bfloat16) for _ in "qkv"))
     assert fused_launches() == [1]
 
 
