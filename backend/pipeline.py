@@ -17,7 +17,7 @@ from fusionbackend.compiling.repeated_hooks import drop_repeated_hooks
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.ir import Builder, Origin, TensorType
+from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.ir.printer import format_program
 from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.unsupported import Reason, Unsupported
@@ -85,8 +85,8 @@ def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs
 def _split(graph: fx.GraphModule, example_inputs: Sequence[Any], compilation: Compilation) -> Split:
     report, started = compilation.report, time.perf_counter()
     with progress(f"lowering graph {report.index}"):
-        has_triton = functools.partial(_has_triton, compilation)
-        split = split_graph(graph, example_inputs, compilation.options.fallback_ops, has_triton)
+        has_kernel = functools.partial(_scores_attention, compilation)
+        split = split_graph(graph, example_inputs, compilation.options.fallback_ops, has_kernel)
     report.lowering_seconds = time.perf_counter() - started
     report.subgraphs = [
         SubgraphReport(
@@ -98,10 +98,8 @@ def _split(graph: fx.GraphModule, example_inputs: Sequence[Any], compilation: Co
     return split
 
 
-def _has_triton(compilation: Compilation, device: torch.device) -> bool:
-    probe = (-Builder().input(TensorType((1,), torch.float32, device))).node
-    assert probe
-    return any(executor.name == "triton" and executor.claims(probe) for executor in compilation.executors)
+def _scores_attention(compilation: Compilation, device: torch.device) -> bool:
+    return any(executor.scores_attention(device) for executor in compilation.executors)
 
 
 def _cause_to_hand_over(split: Split, options: Options) -> Fallback | None:

@@ -214,7 +214,8 @@ def without_vmap_loops() -> Iterator[None]:
         yield
     finally:
         functorch._set_vmap_fallback_enabled(loops)
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while functorch.get_dynamic_layer_stack_depth() > depth:
+            functorch._vmap_decrement_nesting()
 
 
 def known_data(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -15,7 +15,7 @@ from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.frontend.subgraph import check_lowers
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import Mode, mode_restored
-from fusionbackend.lowering.recording.flex_attention import HasTriton, WrittenOut
+from fusionbackend.lowering.recording.flex_attention import HasKernel, WrittenOut
 from fusionbackend.lowering.recording.recorder import Recorder
 from fusionbackend.lowering.recording.records import (
     AtenCall,
@@ -44,8 +44,8 @@ from fusionbackend.splitter.symbols import SymbolSources, symbols_in
 class Shared:
     """What the analyses of a graph and of those nested in it have in common."""
 
-    def __init__(self, graph: fx.Graph, fake_mode: Any, forced_out: Set[str], has_triton: HasTriton) -> None:
-        self.forced_out, self.has_triton = forced_out, has_triton
+    def __init__(self, graph: fx.Graph, fake_mode: Any, forced_out: Set[str], has_kernel: HasKernel) -> None:
+        self.forced_out, self.has_kernel = forced_out, has_kernel
         self.sources = SymbolSources(graph)
         self.table = ScalarTable(fake_mode.shape_env)
         self.table.bound = {*self.sources.integers, *self.sources.floats}
@@ -208,10 +208,7 @@ class Analysis:
             self._visit_opaque(node, facts, cause)
             return
         metas = [facts.argument_metas[argument] for argument in arguments]
-        step.recording, step.kept = (
-            recording,
-            self._policies.kept(node.meta.get("checkpoint"), recording, metas),
-        )
+        step.recording, step.kept = recording, self._policies.kept(node, recording, metas)
         facts.has_effect |= bool(recording.foreign_calls)
         self._adopt(node, facts, recording, arguments)
         verdict = self._verdict(recording, metas)
@@ -318,7 +315,7 @@ class Analysis:
             return self._requirement(*args[:2])
         target = node.target
         if torch_internals.is_flex_attention(target):
-            target, args = WrittenOut.for_call(node, args, self._shared.has_triton)
+            target, args = WrittenOut.for_call(node, args, self._shared.has_kernel)
         try:
             recording = self._shared.recorder.record(target, args, kwargs, facts.mode, example_of(node))
         except Unsupported:

@@ -10,6 +10,7 @@ from torch import fx
 from torch.utils import checkpoint as torch_checkpoint
 
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.aten.flex_parts import weighted_values
 from fusionbackend.lowering.ir import Recompute, Scope
 from fusionbackend.lowering.recording.recorder import Recorder
 from fusionbackend.lowering.recording.records import AtenCall, Recording, Slot, TensorMeta
@@ -57,8 +58,9 @@ class Policies:
         self._running: dict[Checkpoint, Any] = {}
 
     def kept(
-        self, inside: Checkpoint | None, recording: Recording, arguments: Sequence[TensorMeta]
+        self, node: fx.Node, recording: Recording, arguments: Sequence[TensorMeta]
     ) -> frozenset[AtenCall]:
+        inside: Checkpoint | None = node.meta.get("checkpoint")
         if inside is None or inside.context is None:
             return frozenset()
         if inside not in self._running:
@@ -66,6 +68,11 @@ class Policies:
         kept = []
         with torch_internals.tracing(self._recorder.fake_mode):
             tensors = {Slot(i): self._recorder.materialise(meta) for i, meta in enumerate(arguments)}
+            if torch_internals.is_flex_attention(node.target):  # Eager asks about it as one op.
+                results = tuple(node.meta["example_value"])
+                args = fx.node.map_arg(node.args, lambda x: x.meta.get("example_value"))
+                is_kept = self._running[inside](node.target, args, {}, results)
+                return frozenset(x for x in recording.calls if is_kept and x.op is weighted_values)
 
             def given(leaf: Any) -> Any:
                 return (

@@ -16,7 +16,7 @@ from fusionbackend.lowering.frontend.subgraph import lower_subgraph
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import KernelSettings, Mode
 from fusionbackend.lowering.prims.foreign import Callee
-from fusionbackend.lowering.recording.flex_attention import HasTriton, guard_sizes
+from fusionbackend.lowering.recording.flex_attention import HasKernel, guard_sizes
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter import stitching
@@ -187,7 +187,7 @@ class Split:
 
 
 def split_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str], has_triton: HasTriton
+    module: fx.GraphModule, example_inputs: Sequence[Any], forced_out: Set[str], has_kernel: HasKernel
 ) -> Split:
     """`forced_out` names ops that are to fall back even if they lower."""
     fake_mode = torch_internals.fake_mode_of([example_of(node) for node in module.graph.nodes])
@@ -211,7 +211,7 @@ def split_graph(
                 borders.append(border)
             except Unsupported as cause:
                 refusals.append(cause.detail)
-        analysis = Analysis(root, graph, Shared(graph, fake_mode, forced_out, has_triton))
+        analysis = Analysis(root, graph, Shared(graph, fake_mode, forced_out, has_kernel))
         for facts in analysis.facts.values():
             if refusals and facts.fallback and facts.fallback.reason is Reason.UNSUPPORTED_TENSOR:
                 detail = f"{facts.fallback.detail}, and cannot be taken apart: {refusals[0]}"

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fusionbackend.lowering.autodiff.vjp import active_values
 from fusionbackend.lowering.frontend.aliases import Alias, Storage, TracedTensor, ViewStep
 from fusionbackend.lowering.frontend.eager_saving import EagerUse, use_of_inputs, use_of_outputs
@@ -54,9 +56,12 @@ class Lowered:
 
 def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
     """Raise `Unsupported` unless the recording lowers, to results that require grad where eager's do."""
-    for meta in (*arguments, *(meta for call in recording.calls for meta in call.metas if meta)):
-        if meta.type.dtype not in DTYPES:
-            raise Unsupported(f"uses a tensor of {meta.type.dtype}", Reason.UNSUPPORTED_TENSOR)
+    made = [(meta, call) for call in recording.calls for meta in call.metas if meta]
+    computed = (meta for meta, call in made if not (call.foreign or call.op is torch.ops.aten.detach.default))
+    refused = [meta for meta in (*arguments, *(meta for meta, _ in made)) if meta.type.dtype not in DTYPES]
+    refused += (meta for meta in (*arguments, *computed) if meta.type.dtype is torch.uint64)
+    if refused:
+        raise Unsupported(f"uses a tensor of {refused[0].type.dtype}", Reason.UNSUPPORTED_TENSOR)
     tracer = Tracer()
     tensors = [TracedTensor(tracer.input(meta).alias) for meta in arguments]
     sources = [tracer.read(tensor.alias) for tensor, meta in zip(tensors, arguments) if meta.requires_grad]

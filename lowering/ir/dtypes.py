@@ -22,6 +22,8 @@ DTYPES = {
     torch.int16: DType("i16", "int16"),
     torch.int32: DType("i32", "int32", "Int32", "INT32"),
     torch.int64: DType("i64", "int64", "Int", "INT64"),
+    # Only foreign code makes and reads it, as the state of a generator that its backward needs.
+    torch.uint64: DType("u64", "uint64"),
     torch.float16: DType("f16", "float16", "Half", "HALF", computed_in=torch.float32),
     torch.bfloat16: DType("bf16", "bfloat16", "BFloat16", "BFLOAT16", computed_in=torch.float32),
     torch.float32: DType("f32", "float32", "Float", "FLOAT"),

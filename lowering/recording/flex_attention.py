@@ -14,18 +14,16 @@ from torch import Tensor, fx
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten import flex_parts
 from fusionbackend.lowering.ir.dtypes import compute_dtype
+from fusionbackend.lowering.prims.scored import TILE
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
-# Whether the attention kernel's executor runs on a device.
-HasTriton = Callable[[torch.device], bool]
+# Whether some executor generates attention kernels for a device.
+HasKernel = Callable[[torch.device], bool]
 
 # Torch's block size for "no block mask".
 _WHOLE = 1 << 30
 _LARGEST_HEAD = 256
-_LEAST_CAPABILITY = (8, 0)
-# With fewer queries than this the scores are small enough to store.
-_FEW_QUERIES = 64
 # These take only a dtype and a device from their tensor.
 _FACTORIES = ("new_ones", "new_zeros", "new_full", "new_empty")
 
@@ -59,13 +57,13 @@ def guard_sizes(graph: fx.Graph) -> None:
 class WrittenOut:
     """Takes the op's arguments, and gives its results."""
 
-    has_triton: HasTriton
+    has_kernel: HasKernel
     gives_lse: bool
     # Autocast decides the output's dtype.
     dtype: torch.dtype
 
     @staticmethod
-    def for_call(node: fx.Node, args: Any, has_triton: HasTriton) -> tuple[WrittenOut, tuple[Any, ...]]:
+    def for_call(node: fx.Node, args: Any, has_kernel: HasKernel) -> tuple[WrittenOut, tuple[Any, ...]]:
         """What to record in place of a node, and the arguments for it."""
         wanted = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
         out = node.meta["example_value"][0]
@@ -73,7 +71,7 @@ class WrittenOut:
             raise Unsupported("is asked for the largest scores")
         if 1 in wanted and out.dtype is torch.float64:
             raise Unsupported("is asked for a log-sum-exp in float64, which Dynamo takes for float32")
-        return WrittenOut(has_triton, 1 in wanted, out.dtype), (out.stride(), *args)
+        return WrittenOut(has_kernel, 1 in wanted, out.dtype), (out.stride(), *args)
 
     def __call__(self, strides: Sequence[Any], *args: Any) -> tuple[Tensor, Tensor, Tensor]:
         if not torch.is_grad_enabled():  # One mark on each operand leaves the form the same as in training.
@@ -86,14 +84,14 @@ class WrittenOut:
 
     def _attend(self, strides: Sequence[Any], *args: Any) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v, score_mod, block_mask, scale, _hints, score_captures, mask_captures = args
-        has_triton, wide = self.has_triton(q.device), compute_dtype(self.dtype)
-        if not q.is_cpu and (obstacle := _obstacle_to_kernel(q, v, has_triton)):
+        has_kernel, wide = self.has_kernel(q.device), compute_dtype(self.dtype)
+        if not q.is_cpu and (obstacle := _obstacle_to_kernel(q, v, has_kernel)):
             raise Unsupported(f"would store every score, since {obstacle}")
-        if q.is_cpu and not has_triton:  # No kernel will keep the products wide, as eager has them.
+        if q.is_cpu and not has_kernel:  # No kernel will keep the products wide, as eager has them.
             q, k = q.to(wide), k.to(wide)
         scores = flex_parts.products(q, k).to(wide) * scale
         changed = _at_each_element(score_mod, scores, score_captures, takes_score=True).to(wide)
-        if has_triton and not _has_few_queries(q):
+        if has_kernel and not _has_few_queries(q):
             changed = flex_parts.changed_one_by_one(changed, scores)
         visible = _visible(_Blocks.of(block_mask), scores, mask_captures)
         scores = torch.where(visible, changed, -math.inf).expand(scores.shape)
@@ -104,10 +102,11 @@ class WrittenOut:
 
 
 def _has_few_queries(q: Tensor) -> bool:
-    return torch_internals.is_provable(q.shape[2] < _FEW_QUERIES)
+    """Their scores do not fill a tile, and are small enough to store."""
+    return torch_internals.is_provable(q.shape[2] < TILE)
 
 
-def _obstacle_to_kernel(q: Tensor, v: Tensor, has_triton: bool) -> str | None:
+def _obstacle_to_kernel(q: Tensor, v: Tensor, has_kernel: bool) -> str | None:
     """Why the scores would stay written out on a GPU, where Inductor has a kernel for them."""
     if _has_few_queries(q):
         return None
@@ -117,10 +116,8 @@ def _obstacle_to_kernel(q: Tensor, v: Tensor, has_triton: bool) -> str | None:
         return f"the kernel takes heads of a fixed size up to {_LARGEST_HEAD}"
     if any(torch_internals.seen_value(size) is None for size in (*q.shape, *v.shape)):
         return "the kernel takes no size that depends on data"
-    if not has_triton:
-        return "the kernel needs the triton executor"
-    if torch.cuda.get_device_capability(q.device) < _LEAST_CAPABILITY:
-        return "the kernel needs compute capability 8.0"
+    if not has_kernel:
+        return "the kernel needs the triton executor and compute capability 8.0"
     return None
 
 

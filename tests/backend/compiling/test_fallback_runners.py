@@ -104,12 +104,14 @@ def test_flex_attention_of_any_size_that_falls_back_goes_to_inductor(native, req
         return flex_attention(x.sin(), x.cos(), x + 1, lambda score, b, h, q, k: score + bias(k - q))
 
     def bias(distance):
-        return torch.special.bessel_j0(distance / 8)
+        """A GPU has a cause already: no executor for the kernel."""
+        return torch.special.bessel_j0(distance / 8) if native.device == "cpu" else distance / 8
 
     if native.device == "cpu":
         request.getfixturevalue("inductor")
     fallbacks._warn_once.cache_clear()
     x = native.randn(1, 2, 128, 64, grad=native.device == "cuda")
     with pytest.warns(UserWarning, match="flex_attention.*Inductor compiles"):
-        native.check(attend, x, strict=False, fallback=fallback, tolerance={"rtol": 1e-3, "atol": 1e-3})
+        tolerance = {"rtol": 1e-3, "atol": 1e-3}
+        native.check(attend, x, strict=False, fallback=fallback, executors="torch", tolerance=tolerance)
     assert runners() == [("fallback", "inductor")]

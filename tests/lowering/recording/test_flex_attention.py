@@ -1,10 +1,11 @@
 """`flex_attention` and `create_block_mask` as parts of a supported subgraph."""
 
+import functools
 import math
 
 import pytest
 import torch
-from harness import needs, observe, only_graph
+from harness import Target, needs, observe, only_graph
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import (
     AuxRequest,
@@ -14,11 +15,12 @@ from torch.nn.attention.flex_attention import (
     flex_attention,
     or_masks,
 )
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fusionbackend
 from fusionbackend import Reason, pipeline
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Recompute
 from fusionbackend.lowering.recording import flex_attention as recorded
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -197,21 +199,121 @@ def test_indexing_by_positions_is_a_view_unless_it_repeats_one(cpu, lowered):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "has_triton", "capability", "obstacle"),
+    ("shape", "dtype", "has_kernel", "obstacle"),
     [
-        ((64, 256), torch.float16, True, (8, 0), None),
-        ((63, 512), torch.float64, False, (7, 5), None),
-        ((64, 64), torch.float64, True, (9, 0), "float64"),
-        ((64, 257), torch.float16, True, (9, 0), "up to 256"),
-        ((64, 64), torch.float16, False, (9, 0), "triton"),
-        ((64, 64), torch.float16, True, (7, 5), "capability"),
+        ((64, 256), torch.float16, True, None),
+        ((63, 512), torch.float64, False, None),
+        ((64, 64), torch.float64, True, "float64"),
+        ((64, 257), torch.float16, True, "up to 256"),
+        ((64, 64), torch.float16, False, "triton"),
     ],
 )
-def test_what_keeps_a_gpu_from_the_kernel(monkeypatch, shape, dtype, has_triton, capability, obstacle):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+def test_what_keeps_a_gpu_from_the_kernel(shape, dtype, has_kernel, obstacle):
     x = torch.empty(1, 1, *shape, dtype=dtype)
-    found = recorded._obstacle_to_kernel(x, x, has_triton)
+    found = recorded._obstacle_to_kernel(x, x, has_kernel)
     assert obstacle in found if obstacle else found is None
+
+
+def attention_kernels():
+    """How many each pass launches."""
+    (subgraph,) = only_graph().subgraphs
+    return [
+        sum(region.count for region in each.regions if region.name.startswith("scored_attention"))
+        for each in subgraph.passes
+    ]
+
+
+def test_the_kernel_gives_the_log_sum_exp_and_its_gradient(triton):
+    at = torch.arange(140, device=triton.device)
+    document, slopes = at // 90, triton.tensor([0.01, 0.02])
+    visible = and_masks(causal, lambda b, h, q, k: document[q] == document[k])
+    mask = create_block_mask(visible, None, None, 140, 140, triton.device)
+
+    def attend(q, k, v):
+        return with_lse(q, k, v, lambda s, b, h, i, j: s + slopes[h] * (j - i), mask, enable_gqa=True)
+
+    def reference(q, k, v):
+        seen = (at[:, None] >= at) & (document[:, None] == document)
+        return dense(q, k, v, seen, lambda scores: scores + slopes[:, None, None] * (at - at[:, None]))
+
+    q, k, v = (triton.randn(1, heads, 140, 16, dtype=torch.float16) for heads in (2, 1, 1))
+    triton.check_accuracy(reference, q, k, v, compiled=triton.compile(attend))
+    assert all(attention_kernels())
+
+
+def test_the_kernel_serves_all_lengths_without_gradients(triton):
+    def attend(q, k, v, mask):
+        with torch.no_grad():
+            return flex_attention(q, k, v, lambda score, *_: (score / 3).tanh() * 3, mask)
+
+    compiled = triton.compile(attend, dynamic=True)
+    for length in (140, 150):
+        mask = create_block_mask(lambda b, h, q, k: q > k, None, None, length, length, triton.device)
+        args = operands(triton, 1, 1, length, torch.float16, grad=False)
+        triton.check(attend, *args, mask, compiled=compiled, tolerance={"rtol": 4e-3, "atol": 4e-3})
+    assert attention_kernels() == [1]
+
+
+def test_a_selective_checkpoint_is_asked_about_the_whole_op(cpu, lowered):
+    asked = []
+
+    def policy(ctx, op, *args, **kwargs):
+        asked.append(str(op))
+        return CheckpointPolicy.MUST_SAVE
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    cpu.compile(lambda *qkv: checkpoint(flex_attention, *qkv, use_reentrant=False, context_fn=contexts))(
+        *operands(cpu)
+    )
+    assert asked.count("flex_attention") == 1
+    (body,) = (inner for node in lowered[0].nodes for inner in node.programs)
+    assert [node.scope.recompute for node in body.nodes if node.prim is P.matmul] == [
+        Recompute.ALL,
+        Recompute.NONE,
+    ]
+
+
+@torch.library.custom_op("flex_tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Like `varlen_attn`, it hands its backward a generator's state."""
+    return x * 3, torch.tensor([3, 0], dtype=torch.uint64, device=x.device)
+
+
+@torch.library.custom_op("flex_tests::scaled_backward", mutates_args=())
+def scaled_backward(g: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    return g * state.tolist()[0]
+
+
+scaled.register_fake(lambda x: (torch.empty_like(x), x.new_empty(2, dtype=torch.uint64)))
+scaled_backward.register_fake(lambda g, state: torch.empty_like(g))
+scaled.register_autograd(
+    lambda ctx, g, _: scaled_backward(g, *ctx.saved_tensors),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+)
+
+
+def test_a_custom_op_may_save_unsigned_words_for_its_backward(triton):
+    triton.check(lambda x: scaled(x.sin())[0].cos(), triton.randn(5))
+
+
+def test_arithmetic_on_unsigned_words_falls_back(cpu):
+    cpu.check(lambda x: scaled(x)[1].float(), cpu.randn(5, grad=False), strict=False)
+    assert [each.reason for each in only_graph().fallbacks] == [Reason.UNSUPPORTED_TENSOR]
+
+
+@pytest.mark.gpu
+def test_varlen_attn_stays_in_the_subgraph():
+    from torch.nn.attention.varlen import varlen_attn
+
+    gpu = Target("cuda", "cudnn,triton")
+    starts = gpu.tensor([0, 100, 256], torch.int32)
+
+    def attend(q, k, v):
+        return varlen_attn(q * 2, k, v, starts, starts, 156, 156, window_size=(-1, 0)) * 2
+
+    args = (gpu.randn(256, 2, 64, dtype=torch.float16) for _ in range(3))
+    gpu.check(attend, *args, tolerance={"rtol": 1e-2, "atol": 1e-2})
+    assert [each.kind for each in only_graph().subgraphs] == ["supported"]
 
 
 def tensors_of(mask):
@@ -256,6 +358,7 @@ def test_vmap_has_gradients_views_and_writes(cpu):
 def test_a_vmap_that_does_not_lower_is_one_fallback(cpu):
     cpu.check(lambda x: torch.vmap(torch.histc)(x + 1).sin(), cpu.randn(3, 4, grad=False), strict=False)
     assert [(each.op, each.reason) for each in only_graph().fallbacks] == [("vmap", Reason.UNSUPPORTED_OP)]
+    assert "histc" in only_graph().fallbacks[0].detail
 
 
 @needs("transformers")
