@@ -20,16 +20,20 @@ class Speculation:
         source.report.saved_bytes = first.summary.saved_bytes
         # A forward that changes nothing can start on a guess, and keep the GPU busy.
         self._may_guess = not (source.lowered.write_backs or first.summary.has_effect)
-        self._held_last_time = False
+        self._has_held = False
 
     def __call__(self, arguments: list[Any]) -> Sequence[torch.Tensor]:
         first = self._first
         answer = first.check.start(arguments) if first.check else True
         if isinstance(answer, bool):
             return (first if answer else self._general)(arguments)
-        outputs = self._guess(arguments, answer) if self._held_last_time and self._may_guess else None
-        self._held_last_time = answer()
-        return first(arguments, outputs) if self._held_last_time else self._general(arguments)
+        outputs = self._guess(arguments, answer) if self._has_held and self._may_guess else None
+        if answer():
+            self._has_held = True
+            return first(arguments, outputs)
+        # Where batches are of both kinds, waiting for each answer costs less than some wasted forwards.
+        self._may_guess = False
+        return self._general(arguments)
 
     def _guess(self, arguments: list[Any], holds: Callable[[], bool]) -> list[Any] | None:
         states = [generator.get_state() for generator in self._generators]

@@ -39,6 +39,8 @@ from fusionbackend.lowering.symbolic.sizes import Shape
 # Masks are summarised in squares of this many queries and keys.
 TILE = 64
 FULL_TILE = 2 * TILE * TILE
+# The sums of a larger head do not fit in a kernel's registers.
+LARGEST_HEAD = 256
 # A backward's operands start with these.
 STATE = ("cotangent", "out", "peak", "total")
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten import flex_parts
 from fusionbackend.lowering.ir.dtypes import compute_dtype
-from fusionbackend.lowering.prims.scored import TILE
+from fusionbackend.lowering.prims.scored import LARGEST_HEAD, TILE
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 
@@ -23,7 +24,6 @@ HasKernel = Callable[[torch.device], bool]
 
 # Torch's block size for "no block mask".
 _WHOLE = 1 << 30
-_LARGEST_HEAD = 256
 # These take only a dtype and a device from their tensor.
 _FACTORIES = ("new_ones", "new_zeros", "new_full", "new_empty")
 
@@ -43,12 +43,19 @@ class _Blocks(NamedTuple):
 
 
 def guard_sizes(graph: fx.Graph) -> None:
-    """Add the guards that Dynamo leaves to the backend. They may replace symbols, so they come first."""
-    for node in (node for node in graph.nodes if torch_internals.is_flex_attention(node.target)):
-        args: Any = fx.node.map_arg(node.args, lambda x: x.meta.get("example_value"))
-        key, value = args[1:3]
-        sides = [(side, torch_internals.seen_value(side)) for side in _Blocks.of(args[4]).size]
-        for ours, theirs in (*zip(key.shape[:3], value.shape[:3]), *sides):
+    """Add the guards on attention that Dynamo leaves out. They may replace symbols, so they come first."""
+    for node in graph.nodes:
+        is_flex = torch_internals.is_flex_attention(node.target)
+        if not (is_flex or node.target is F.scaled_dot_product_attention):
+            continue
+        args: Any
+        args, named = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("example_value"))
+        given = dict(zip(("query", "key", "value"), args), **named)
+        query, key, value = (given[name].shape for name in ("query", "key", "value"))
+        pairs = [*zip(key[:-1], value[:-1]), *zip(query[:-3], key[:-3])]
+        if is_flex:
+            pairs += ((side, torch_internals.seen_value(side)) for side in _Blocks.of(args[4]).size)
+        for ours, theirs in pairs:
             if torch_internals.seen_value(ours == theirs):
                 bool(ours == theirs)
 
@@ -112,8 +119,8 @@ def _obstacle_to_kernel(q: Tensor, v: Tensor, has_kernel: bool) -> str | None:
         return None
     if q.dtype is torch.float64:
         return "the kernel takes no float64"
-    if not all(torch_internals.is_provable(x.shape[3] <= _LARGEST_HEAD) for x in (q, v)):
-        return f"the kernel takes heads of a fixed size up to {_LARGEST_HEAD}"
+    if not all(torch_internals.is_provable(x.shape[3] <= LARGEST_HEAD) for x in (q, v)):
+        return f"the kernel takes heads of a fixed size up to {LARGEST_HEAD}"
     if any(torch_internals.seen_value(size) is None for size in (*q.shape, *v.shape)):
         return "the kernel takes no size that depends on data"
     if not has_kernel:

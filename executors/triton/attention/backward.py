@@ -3,6 +3,8 @@
 The kernel for the queries runs first, and leaves in scratch what the one for the keys needs of each query.
 """
 
+import torch
+
 from fusionbackend.executors.triton.attention.printer import LOG2E, AttentionPrinter, Variant
 from fusionbackend.executors.triton.attention.scores import factored
 from fusionbackend.executors.triton.codegen.source import KernelSource
@@ -66,9 +68,13 @@ class _BackwardPrinter(AttentionPrinter):
                     f"tl.store({address}, {self.tile_of(gradients[position])}{', mask=' * bool(mask)}{mask})"
                 )
             else:
-                self.line(f"share{position} += tl.sum({self._within_edge(gradients[position])}, 1)")
+                self.line(f"share{position} += tl.sum({self._within_edge(self._wide(gradients[position]))}, 1)")
         rest = factored(gradients[0])[0] if self._factor != 1 else None
         return self._within_edge(rest or gradients[0])
+
+    def _wide(self, share: Term) -> Term:
+        """It is rounded once it has been summed."""
+        return self.terms.convert(share.args[0] if share.op == "convert" else share, torch.float32)
 
     def _within_edge(self, gradient: Term) -> str:
         """Past the edge the cotangent is zero, but what multiplies it may be anything."""

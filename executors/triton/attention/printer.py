@@ -10,6 +10,7 @@ import torch
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.attention.scores import (
     ScoreTerms,
+    TileReader,
     at_hand,
     conjuncts,
     is_moderate,
@@ -19,7 +20,6 @@ from fusionbackend.executors.triton.attention.tiles import Tiling, padded
 from fusionbackend.executors.triton.codegen.expressions import ExpressionPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import COLUMN, ROW, Term, reachable
-from fusionbackend.executors.triton.codegen.values import Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
@@ -55,8 +55,6 @@ class AttentionPrinter(ExpressionPrinter):
     def __init__(
         self, node: Node, placement: Placement, tiling: Tiling, scratch: Mapping[Value, Strided] | None = None
     ) -> None:
-        self._memory = Values(placement)
-        super().__init__(self._memory.terms)
         self.node, self.tiling = node, tiling
         self._placement, self._scratch = placement, scratch or {}
         self.named, self._read = P.scored_operands(node)
@@ -68,6 +66,10 @@ class AttentionPrinter(ExpressionPrinter):
         self.g = index_symbol("g", self.key_heads)
         self.x, self.r = index_symbol(ROW, self.rows), index_symbol(COLUMN, self.columns)
         self.at = (self.b, self.h, *((self.r, self.x) if self.owns_keys else (self.x, self.r)))
+        self._tile = index_symbol("tile", ceil_div(self.rows, tiling.rows))
+        column_tile = index_symbol("column_tile", ceil_div(self.columns, TILE))
+        self._memory = TileReader(placement, {self.x: (self._tile, tiling.rows), self.r: (column_tile, TILE)})
+        super().__init__(self._memory.terms)
         self.masks_rows = exact_quotient(self.rows, tiling.rows) is None
         self.masks_columns = exact_quotient(self.columns, TILE) is None
         self._memory.extents.update({self.rows: None, self.columns: None})
@@ -120,7 +122,7 @@ class AttentionPrinter(ExpressionPrinter):
         self.line(f"rows = tile * {rows} + tl.arange(0, {rows})")
         self.line(f"{ROW} = rows[:, None]")
         self.line(f"row_mask = {ROW} < {self.index(self.rows)}")
-        list_row = floor_div(index_symbol("tile", tiles), max(TILE // rows, 1))
+        list_row = floor_div(self._tile, max(TILE // rows, 1))
         self.line(
             f"listed = {self.pointer(lists, (self.b, self.g if self.owns_keys else self.h, list_row, 0))}"
         )
@@ -140,9 +142,13 @@ class AttentionPrinter(ExpressionPrinter):
         for first, last, variant, when in loops:
             # Loading the next position a step ahead lets Triton start on that tile's operands.
             self.line(f"ahead = tl.load(listed + 2 + {first})")
-            with self.loop(f"tl.range({first} * {repeats}, {last} * {repeats}, num_stages=STAGES)"):
+            # Unless it is told to, Triton loads ahead only the operands of products.
+            reads = (x for x in reachable([variant.score]) if x.op == "load" and x.on_rows and x.on_columns)
+            stages = ", num_stages=STAGES" * any(reads)
+            with self.loop(f"tl.range({first} * {repeats}, {last} * {repeats}{stages})"):
                 part = f" + start % {parts} * {self.tiling.step}" if parts > 1 else ""
-                self.line(f"columns = ahead.to(INDEX) * {TILE}{part} + tl.arange(0, {self.tiling.step})")
+                self.line("column_tile = ahead.to(INDEX)")
+                self.line(f"columns = column_tile * {TILE}{part} + tl.arange(0, {self.tiling.step})")
                 self.line(f"ahead = tl.load(listed + 2 + (start + 1) // {repeats})")
                 self.line(f"{COLUMN} = columns[None, :]")
                 self.line(f"column_mask = {COLUMN} < {self.index(self.columns)}")

@@ -5,14 +5,36 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.codegen.terms import Term, Terms, reachable
 from fusionbackend.executors.triton.codegen.values import Guards, Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Program, Value
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.symbolic.arithmetic import exact_quotient, floor_div
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, as_atom
 
 # Scores that no larger number has gone into can be taken to base 2 without overflow or lost digits.
 _MODERATE = 1e4
+
+
+class TileReader(Values):
+    """A table with one element for each block of positions is read once for a tile that lies in one block."""
+
+    def __init__(self, placement: Placement, tiles: Mapping[Size, tuple[Size, int]]) -> None:
+        """`tiles` gives, for the row and the column, the number of the tile that holds it and its side."""
+        super().__init__(placement)
+        self._tiles = tiles
+
+    def visit(self, value: Value, at: Shape, guards: Guards) -> Term:
+        return super().visit(value, tuple(map(self._by_tile, at)), guards)
+
+    def _by_tile(self, index: Size) -> Size:
+        atom = as_atom(index)
+        if atom and atom.op == "//" and atom.args[0] in self._tiles:
+            tile, side = self._tiles[atom.args[0]]
+            if (tiles_in_block := exact_quotient(atom.args[1], side)) is not None:
+                return floor_div(tile, tiles_in_block)
+        return index
 
 
 class ScoreTerms(Values):
@@ -101,11 +123,18 @@ def conjuncts(condition: Term) -> list[Term]:
 
 
 def is_moderate(score: Term) -> bool:
-    def may_be_huge(term: Term) -> bool:
-        size = abs(_number(term) or 0)
-        return term.dtype.is_floating_point and (term.op == "load" or _MODERATE < size < math.inf)
-
-    return not any(map(may_be_huge, reachable([score])))
+    """Whether no mask can have gone into it, as far as its expression tells."""
+    huge: set[Term] = set()
+    from_products: set[Term] = set()
+    for term in reachable([score]):
+        if term.op == "tile" or not from_products.isdisjoint(term.args):
+            from_products.add(term)
+        is_scaling = term.op == "mul" and any(x in from_products and x not in huge for x in term.args)
+        if term.dtype.is_floating_point and not (is_scaling or term.op.endswith("tanh")):
+            is_large = _MODERATE < abs(_number(term) or 0) < math.inf
+            if is_large or term.op == "load" or not huge.isdisjoint(term.args):
+                huge.add(term)
+    return score not in huge
 
 
 def at_hand(terms: Terms, name: str) -> Term:

@@ -76,7 +76,7 @@ def compile_kernel(
         for stages in range(code.stages or 1, 0, -1):
             constants = {"INDEX": index_type(wide)} | ({"STAGES": stages} if code.stages else {})
             source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
-            options = {**_OPTIONS, "num_warps": code.warps, "maxnreg": code.registers}
+            options = {**_OPTIONS, "num_warps": code.warps, "maxnreg": code.registers, "num_stages": stages}
             compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
             if (needed := compiled.metadata.shared) <= shared_limit:
                 return compiled

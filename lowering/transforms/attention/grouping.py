@@ -16,7 +16,8 @@ def grouped(k: Value, v: Value) -> tuple[Value, Value]:
 
 def _without_repeats(x: Value) -> Value | None:
     """If each run of neighbouring heads is one head stretched, the tensor of those heads."""
-    top, views = chain_to(x, P.reshape, P.restate, P.permute, P.narrow)
+    top, chain = chain_to(x, P.reshape, P.restate, P.permute, P.narrow, P.convert, P.stop_gradient)
+    views = [node for node in chain if isinstance(node.prim, P.View)]
     if (stretch := top.made_by(P.broadcast)) is None:
         return None
     source, views = stretch.inputs[0], [*reversed(views), stretch]
@@ -32,5 +33,7 @@ def _without_repeats(x: Value) -> Value | None:
             assert isinstance(view.prim, P.View)
             at = view.prim.source_coordinates(view.inputs[0].shape, at, **view.params)
         if few := laid_out(source, at, axes, shape):
+            for node in (node for node in chain if node not in views):
+                few = node.prim(few, **node.params)
             return few
     return None

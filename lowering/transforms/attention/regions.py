@@ -77,7 +77,8 @@ class PairwiseRegion(ElementWalker[Axes]):
     def visit(self, value: Value, at: Shape, guards: Any) -> Axes:
         node, names = value.node, {name for index in at for name in symbols_of(index)}
         maps = node is not None and (node.prim.kind in _MAPS or node.prim in _MOVES)
-        is_wanted = node is not None and (node.prim.kind is Kind.VIEW or names >= {"q", "k"})
+        is_free = node is not None and (node.prim.kind is Kind.VIEW or node.prim is P.in_mixed_tiles)
+        is_wanted = is_free or names >= {"q", "k"}
         if not (maps and self._depth < _DEEPEST and (is_wanted or self._is_positional(value))):
             return self._axes_of(at)
         self._inside.add(value)

@@ -9,7 +9,7 @@ import torch
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Builder, Context, Kind, TensorType, Value, require
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.prims.scored import TILE, tile_counts
+from fusionbackend.lowering.prims.scored import LARGEST_HEAD, TILE, tile_counts
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.transforms.attention.grouping import grouped
 from fusionbackend.lowering.transforms.attention.hiding import Hiding, Unmasking, all_of
@@ -17,7 +17,6 @@ from fusionbackend.lowering.transforms.attention.masks import shows_a_key_in_eve
 from fusionbackend.lowering.transforms.attention.programs import cut_programs
 from fusionbackend.lowering.transforms.attention.regions import PairwiseRegion
 
-LARGEST_HEAD = 256
 # In float32, adding a number up to this size changes a softmax by less than low precision rounds it.
 _MERE_SHIFT = 2.0**16
 
@@ -41,7 +40,7 @@ class Scorer:
 
     def suits(self, q: TensorType, k: TensorType, v: TensorType, spares_memory: bool = False) -> bool:
         """Tensor cores gain little in float32, so there the kernel is only a way to spare memory."""
-        has_dtype = q.dtype in LOW_PRECISION or (spares_memory and q.dtype is torch.float32)
+        has_dtype = q.dtype in (*LOW_PRECISION, *[torch.float32] * spares_memory) and q.dtype == v.dtype
         has_heads = all(isinstance(x.shape[3], int) and x.shape[3] <= LARGEST_HEAD for x in (q, v))
         fills_a_tile = not isinstance(q.shape[2], int) or q.shape[2] >= TILE
         fit = q.shape[::3] == k.shape[::3] and k.shape[:3] == v.shape[:3] and 0 not in (*q.shape, *v.shape)
@@ -62,7 +61,7 @@ class Scorer:
     ) -> Attended:
         """`change` makes the softmax's operand from the products of queries and keys, by pointwise nodes.
 
-        Without `needs_peak`, the peak of a row that sees no key may be shifted.
+        Without `needs_peak`, which sinks need, a row that sees no key may have its scores shifted.
         """
         shape, start = (*q.shape[:3], k.shape[2]), len(self._builder.nodes)
         products = P.uninitialised(self._builder, TensorType(shape, torch.float32, q.device))

@@ -9,6 +9,7 @@ from harness import Target, needs, only_graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from fusionbackend.executors import TritonExecutor
 from fusionbackend.executors.cudnn import graphs
 from fusionbackend.lowering.prims import cudnn_faults
 
@@ -16,6 +17,12 @@ pytestmark = [pytest.mark.gpu, needs("cudnn")]
 
 CUDNN, TORCH = Target("cuda", "cudnn,triton"), Target("cuda", "triton")
 MASKS = ["none", "causal", "window", "lengths", "causal lengths", "holes", "pattern", "learned bias"]
+
+
+@pytest.fixture(autouse=True)
+def only_libraries(monkeypatch):
+    """As on a card that our own kernel does not run on."""
+    monkeypatch.setattr(TritonExecutor, "scores_attention", lambda *_: False)
 
 
 def attention_executors():

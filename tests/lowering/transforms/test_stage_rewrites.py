@@ -504,6 +504,12 @@ def test_any_other_scatter_keeps_its_base(case):
 # All stages
 
 
+def written_out_attention(x):
+    scores = P.widen(P.matmul(x, P.transpose(x)))
+    peak, total = P.peak_and_total(scores, (2,))
+    return P.matmul(P.convert(P.exp_below(scores, peak) * P.reciprocal(total), x.dtype), x)
+
+
 @pytest.mark.parametrize("name", STAGES)
 def test_a_stage_returns_the_very_program_that_has_nothing_for_it(name):
     before = build(lambda x: P.exp(P.matmul(x, x)) + x, tensor(3, 3))
@@ -516,6 +522,7 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
     matched = {
         "inline_calls": lambda: build(lambda x: call(P.exp, x), square),
         "attention": lambda: masked(causal),
+        "written_out_attention": lambda: build(written_out_attention, half(2, 64, 16)),
         "merge_siblings": lambda: build(siblings, *SIBLINGS),
         "chunk_losses": loss,
         "hoist_copies": lambda: build(lambda x: [P.exp(x), copied(x)], square),
@@ -529,7 +536,7 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
     assert_positive(matched.inputs[0])
     before = builder.finish(matched.outputs, matched.symbols)
     untouched = listing(before)
-    after = staged(name, before)
+    after = staged(name, before, scores_attention=lambda device: name == "written_out_attention")
     assert names(after) != names(before)
     assert [node.scope.name for node in nodes_of(after, P.assertion)] == ["checked"]
     assert listing(before) == untouched
