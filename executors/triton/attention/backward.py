@@ -68,7 +68,9 @@ class _BackwardPrinter(AttentionPrinter):
                     f"tl.store({address}, {self.tile_of(gradients[position])}{', mask=' * bool(mask)}{mask})"
                 )
             else:
-                self.line(f"share{position} += tl.sum({self._within_edge(self._wide(gradients[position]))}, 1)")
+                self.line(
+                    f"share{position} += tl.sum({self._within_edge(self._wide(gradients[position]))}, 1)"
+                )
         rest = factored(gradients[0])[0] if self._factor != 1 else None
         return self._within_edge(rest or gradients[0])
 

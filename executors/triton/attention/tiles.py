@@ -55,8 +55,10 @@ def padded(channels: int) -> int:
 
 
 def tilings(channels: int, dtype: torch.dtype, shared_bytes: int) -> Tilings:
-    if dtype is torch.float32:  # Each product takes three, on split copies of its operands.
-        return _SMALL[min(max(padded(channels) * 8, 256), 1024)]
+    # A product in float32 splits its operands in registers. From those, Triton 3.6 can get the products of
+    # 64 rows wrong on Hopper.
+    if dtype is torch.float32:
+        return _SMALL[max(padded(channels) * 4, 512)]
     if shared_bytes < ROOMY:
         return _SMALL[max(padded(channels) * 2, 128)]
     return _LARGE[max(padded(channels), 64)]

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusionbackend.executors.triton.attention.regions import AttentionRegion
 from fusionbackend.executors.triton.kernel import Kernel
 
 COMPILE = """
@@ -112,3 +113,22 @@ def test_the_backward_of_a_wide_norm_fits_each_cards_shared_memory(triton, kerne
     assert len(pipelined) == 2
     ptx, _ = compile_for(capability, pipelined, kernel_cache)
     assert all(".v4.b32" in text for text in ptx)
+
+
+@pytest.mark.parametrize(("capability", "head"), [(80, 128), (89, 256), (90, 64), (90, 256), (120, 64)])
+def test_attention_fits_each_cards_shared_memory(triton, monkeypatch, kernel_cache, capability, head):
+    jobs, generate = [], AttentionRegion.generate
+
+    def for_the_card(self, _):
+        if self.name != "tile_lists":
+            generate(self, SHARED_KIB[capability] << 10)
+            jobs.extend((each.name, each.code, each.likely_traits()) for each in self.sources)
+        generate(self, _)
+
+    monkeypatch.setattr(AttentionRegion, "generate", for_the_card)
+    q, bias = triton.randn(1, 1, 70, head, dtype=torch.bfloat16), triton.randn(1, 1, 70, 70, grad=False)
+    attend = lambda q, bias: F.scaled_dot_product_attention(q, q, q, bias)  # noqa: E731
+    triton.compile(attend)(q, bias.bfloat16()).sum().backward()
+    ptx, _ = compile_for(capability, jobs, kernel_cache)
+    assert ["wgmma" in text for text in ptx] == [capability == 90] * 3
+    assert all("mma" in text and "cp.async" in text for text in ptx)

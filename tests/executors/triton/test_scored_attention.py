@@ -4,12 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Target, peak_bytes
+from ir_programs import build, tensor
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
+from fusionbackend.executors import EXECUTORS, compile_pass
 from fusionbackend.executors.triton.attention.regions import AttentionRegion
 from fusionbackend.executors.triton.launch import launcher
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.prims.scored import FULL_TILE
+from fusionbackend.lowering.recording import attention_choice
 
 HALF = torch.float16
 MASKS = {
@@ -99,11 +103,6 @@ def test_empty_tiles_are_skipped_and_full_ones_are_known(triton, launches):
 
 @pytest.mark.parametrize("merged", [1, 2])
 def test_lists_longer_than_a_block(triton, merged):
-    from ir_programs import build, tensor
-
-    from fusionbackend.executors import EXECUTORS, compile_pass
-    from fusionbackend.lowering.prims.scored import FULL_TILE
-
     counts = triton.tensor([0, 1, FULL_TILE, FULL_TILE], torch.int32)[triton.randint(0, 4, 2, 1, 3, 600)]
     given = tensor(*counts.shape, dtype=counts.dtype, device=counts.device)
     program = build(lambda x: P.tile_lists(x, merged=merged), given)
@@ -173,7 +172,13 @@ def test_new_lengths_compile_nothing(triton, monkeypatch):
     assert 0 < counts[0] < counts[1] == counts[-1]
 
 
-def test_dropout_follows_the_seed_and_backward_repeats_it(triton):
+def test_dropout_follows_the_seed_and_backward_repeats_it(triton, monkeypatch):
+    def fused_on_a_cpu(q, k, v, mask, dropout):
+        bias = torch.where(mask, 0, -torch.inf).to(q.dtype)
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, dropout, attn_mask=bias)[0]
+
+    if triton.device == "cpu":  # There torch would take matmuls for dropout.
+        monkeypatch.setattr(attention_choice, "attend", fused_on_a_cpu)
     q, k, _, doc, keep = operands(triton, 64, 64, heads=(2, 2, 2))
     # With an identity for the values, the output is the matrix of kept weights itself.
     v = torch.eye(64, device=q.device, dtype=HALF).repeat(2, 2, 1, 1).requires_grad_()
@@ -192,7 +197,7 @@ def test_dropout_follows_the_seed_and_backward_repeats_it(triton):
     torch.testing.assert_close(out.double(), weights, rtol=0.01, atol=1e-3)
     expected = (*torch.autograd.grad(weights, (q, k), g.double()), weights.mT.half() @ g)
     torch.testing.assert_close(torch.autograd.grad(out, (q, k, v), g), expected, rtol=0.02, atol=0.01)
-    assert regions() or triton.device == "cpu"
+    assert regions()
 
 
 @pytest.mark.gpu
