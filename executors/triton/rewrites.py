@@ -5,7 +5,11 @@ from collections.abc import Sequence, Set
 from fusionbackend.executors.planning.layouts import natural_strides
 from fusionbackend.executors.planning.placement import unrolled_length
 from fusionbackend.executors.triton.attention.lists import with_lists
-from fusionbackend.executors.triton.attention.regions import ATTENTION_LAYOUTS, tilings_for
+from fusionbackend.executors.triton.attention.regions import (
+    ATTENTION_LAYOUTS,
+    tilings_for,
+    with_channels_together,
+)
 from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
@@ -33,6 +37,7 @@ def prepare(
 
     def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
         if node in owned and node.prim in P.SCORED_ATTENTION and "tiles" in node.params["extras"]:
+            operands = with_channels_together(node, operands, dict(zip(program.inputs, input_strides)))
             return with_lists(node, operands, tilings_for(node, shared_bytes))
         if node in owned and node.prim is P.scatter:
             if (copies := _copies_for(node)) > 1:

@@ -204,7 +204,8 @@ class AttentionPrinter(ExpressionPrinter):
         width = padded(hint(shape[3]))
         channels = f"tl.arange(0, {width})[None, :]"
         first = self.pointer(value, (self.b, head, 0, 0))
-        address = f"{first} + {channels} + {positions} * {self.grouped(strides[2])}"
+        apart = channels if strides[3] == 1 else f"{channels} * {self.grouped(strides[3])}"
+        address = f"{first} + {apart} + {positions} * {self.grouped(strides[2])}"
         return address, [f"({channels} < {shape[3]})"] * (width != shape[3])
 
     def load(self, name: str, value: Value, head: Size, is_own: bool) -> None:

@@ -1,6 +1,6 @@
 """The steps of a pass that run a `scored_attention`, its backward or its lists of tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusionbackend.executors.interface import Executor, LibraryCall
@@ -14,8 +14,9 @@ from fusionbackend.executors.triton.attention.lists import ListsPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.launch.launcher import Launcher
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node
+from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order
 
@@ -28,15 +29,28 @@ def tilings_for(node: Node, shared_bytes: int) -> tiles.Tilings:
     return tiles.tilings(max(hint(named[name].shape[3]) for name in "qv"), named["q"].dtype, shared_bytes)
 
 
+def with_channels_together(
+    node: Node, given: Sequence[Value], strides: Mapping[Value, Shape | None]
+) -> list[Value]:
+    """The planner leaves inputs as they lie, so they are copied here. `strides` are the inputs'."""
+    operands = list(given)
+    for position, (name, value) in enumerate(P.scored_operands(node).named.items()):
+        if name in _WITH_CHANNELS and (own := strides.get(value)) and own[3] != 1 != value.shape[3]:
+            operands[position] = P.copy(operands[position], strides=row_major_strides(value.shape))
+    return operands
+
+
 class AttentionLayouts(TorchLayouts):
-    """Channels lie side by side, and each result lies like the operand that it belongs to."""
+    """Channels lie side by side, as do the keys of a bias. Each result lies like its operand."""
 
     def suits(self, node: Node, position: int, layout: Strided) -> bool:
         if node.prim not in P.SCORED_ATTENTION:
             return True
-        names = list(P.scored_operands(node).named)
-        has_channels = position < len(names) and names[position] in _WITH_CHANNELS
-        return not has_channels or layout.strides[3] == 1 or layout.shape[3] == 1
+        operands = P.scored_operands(node)
+        names = list(operands.named)
+        if position < len(names):
+            return names[position] not in _WITH_CHANNELS or layout.strides[3] == 1 or layout.shape[3] == 1
+        return layout.shape[2:] != operands.scores_shape[2:] or layout.strides[3] in (0, 1)
 
     def forecast(self, node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
         if node.prim not in P.SCORED_ATTENTION:

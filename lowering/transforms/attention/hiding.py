@@ -97,11 +97,7 @@ class Unmasking:
         if depth and (parts := source.made_by(P.add)) and _has_hiding_number(source):
             stretched = (P.broadcast_to(part, bias.shape) for part in parts.inputs)
             return [term for part in stretched for term in self._terms_left(part, depth - 1)]
-        origin = base_of(bias, Kind.VIEW, *_SAME_VALUES)
-        if padding := origin.made_by(P.splice):
-            origin = base_of(padding.inputs[1], Kind.VIEW, *_SAME_VALUES)
-        is_given = origin.node is None and origin.rank > 1
-        if self._is_active(bias) or not (is_given or _has_hiding_number(bias)):
+        if self._is_active(bias) or not may_hide(bias):
             return [bias]
         self.hiding.biases.append((bias, hiding_level(source.dtype)))
         return [P.in_mixed_tiles(bias)]
@@ -117,6 +113,14 @@ class Unmasking:
             params = {"dtype": compute_dtype(value.dtype)} if is_cast else node.params
             self._wide[value] = node.prim(*operands, **params)
         return self._wide[value]
+
+
+def may_hide(bias: Value) -> bool:
+    """Whether a bias is made with a number that hides, or else is given, so that it could hold one."""
+    origin = base_of(bias, Kind.VIEW, *_SAME_VALUES)
+    if padding := origin.made_by(P.splice):
+        origin = base_of(padding.inputs[1], Kind.VIEW, *_SAME_VALUES)
+    return (origin.node is None and origin.rank > 1) or _has_hiding_number(bias)
 
 
 def all_of(conditions: list[Value]) -> Value:

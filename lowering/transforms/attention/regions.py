@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.prims.elements import ElementWalker
@@ -13,6 +15,8 @@ Axes = frozenset[str]
 _MAPS = (Kind.SOURCE, Kind.VIEW, Kind.POINTWISE)
 _MOVES = (P.gather, P.pick, P.flip, P.splice, P.copy, P.cat)
 _DEEPEST = 60
+# Stands among the axes of an element that is too slow to work out for each head of each layer.
+_COSTLY = "costly"
 
 
 def score_axes(shape: Shape) -> tuple[Expr, ...]:
@@ -54,9 +58,7 @@ class PairwiseRegion(ElementWalker[Axes]):
     def reads(self, roots: Iterable[Value]) -> list[Value]:
         """The values at the region's border."""
         pending = list(roots)
-        for root in pending:
-            self.add(root)
-        seen: dict[Value, bool] = {}
+        seen = {root: False for root in pending if _COSTLY in self.add(root) and root.dtype.is_floating_point}
         while pending:
             if (value := pending.pop()) not in seen:
                 seen[value] = value in self._inside or self._is_positional(value)
@@ -95,7 +97,16 @@ class PairwiseRegion(ElementWalker[Axes]):
         return frozenset() if isinstance(value, int | float) else self._axes_of([value])
 
     def pointwise(self, node: Node, operands: list[Axes]) -> Axes:
-        return frozenset().union(*operands)
+        axes = frozenset().union(*operands)
+        # Distances that are put into buckets, as for T5's bias. FlexAttention promises to store no matrix.
+        rounds = (
+            node.prim is P.convert
+            and node.inputs[0].dtype.is_floating_point
+            and node.output.dtype is torch.int64
+        )
+        return (
+            axes | {_COSTLY} if rounds and axes >= {"q", "k"} and node.origin.op != "flex_attention" else axes
+        )
 
     def is_nonnegative(self, index: Size) -> Axes:
         return self._axes_of([index])

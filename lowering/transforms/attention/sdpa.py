@@ -18,6 +18,7 @@ from fusionbackend.lowering.symbolic.arithmetic import maximum
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.attention.grouping import grouped
+from fusionbackend.lowering.transforms.attention.hiding import may_hide
 from fusionbackend.lowering.transforms.attention.masks import HIDDEN, MaskProof, laid_out, prove_mask
 from fusionbackend.lowering.transforms.attention.scoring import Scorer
 
@@ -81,8 +82,8 @@ class _Rewriter(Rewriter):
         is_ours = self._scorer.suits(q.type, k.type, v.type)
         if takes_flags and (results := self._by_flags(node, [q, k, v], is_ours)):
             return results
-        # Ours would store the gradient of a learned bias whole, as the libraries do, and has nothing to skip.
-        if is_ours and not self._scorer.is_active(extras[0]):
+        # Ours gains by what it skips, and would store a learned bias's gradient whole, as the libraries do.
+        if is_ours and may_hide(extras[0]) and not self._scorer.is_active(extras[0]):
             return [self._scored(q, k, v, extras[0], **node.params)] * len(node.outputs)
         if is_alternative and not self._assume_no_empty_row(node.inputs[3]):
             return None

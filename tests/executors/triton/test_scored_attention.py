@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Target, peak_bytes
+from harness import Target, assert_as_accurate, peak_bytes
 from ir_programs import build, tensor
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
 from fusionbackend.executors import EXECUTORS, compile_pass
+from fusionbackend.executors.triton import rewrites
 from fusionbackend.executors.triton.attention.regions import AttentionRegion
 from fusionbackend.executors.triton.launch import launcher
 from fusionbackend.lowering import prims as P
@@ -47,6 +48,16 @@ def operands(target, length=150, head=16, dtype=HALF, heads=(2, 1, 1)):
     )
     q, k, v = (target.randn(2, length, count, head, dtype=dtype, grad=False) for count in heads)
     return *(x.transpose(1, 2).requires_grad_() for x in (q, k, v)), doc, keep
+
+
+@pytest.fixture
+def sources(monkeypatch):
+    """The code of each attention region that is generated."""
+    found, generate = [], AttentionRegion.generate
+    monkeypatch.setattr(
+        AttentionRegion, "generate", lambda x, *args: generate(x, *args) or found.append(x.source)
+    )
+    return found
 
 
 @pytest.fixture
@@ -137,6 +148,21 @@ def test_a_mask_that_arrives_as_a_tensor_is_read_at_every_call(triton, form):
     assert len(regions()) == 1
 
 
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_bias_by_buckets_is_worked_out_once_and_alone_is_left_to_a_library(triton, sources, is_masked):
+    def attend(q, k, v, table, keep):
+        at = torch.arange(70, device=q.device)
+        bias = F.embedding((at - at[:, None]).abs().log1p().long(), table).permute(2, 0, 1)[None].contiguous()
+        hidden = torch.where(keep[:, None, None], 0, -1e30).to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, bias + hidden if is_masked else bias)
+
+    q, k, v, doc, _ = operands(triton, 70, dtype=torch.bfloat16, heads=(2, 2, 2))
+    arguments = (q, k, v, triton.randn(5, 2, dtype=q.dtype, grad=False), doc > 0)
+    triton.check_accuracy(attend, *arguments)
+    assert len(regions()) == is_masked
+    assert not any("log1p" in source for source in sources)
+
+
 @pytest.mark.parametrize("form", ["boolean", "lowest"])
 def test_rows_that_see_no_key_are_eagers(triton, form):
     """With a boolean mask, that depends on eager's kernel. A finite mask leaves a uniform row."""
@@ -155,6 +181,26 @@ def test_rows_that_see_no_key_are_eagers(triton, form):
     assert regions()
 
 
+@pytest.mark.parametrize("copies", [True, False])
+def test_operands_and_cotangents_with_any_strides(triton, monkeypatch, copies):
+    if not copies:  # As for a buffer that another of its readers has laid out.
+        monkeypatch.setattr(rewrites, "with_channels_together", lambda node, given, strides: given)
+    q, k, v = (triton.randn(2, 1, *shape, dtype=HALF) for shape in ((16, 70), (70, 33), (1, 16)))
+    mask = (triton.randint(0, 3, 70, 70) > 0).T
+    written = lambda q, k, v: (q @ k.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1) @ v  # noqa: E731
+
+    def results(function, *leaves):
+        q, k, v = leaves
+        out = function(q.mT, k[..., 1::2], v + k[..., :16])
+        return dict(enumerate([out, *torch.autograd.grad(out.sum(), leaves)]))
+
+    wide = (x.detach().double().requires_grad_() for x in (q, k, v))
+    assert_as_accurate(
+        results(triton.compile(written), q, k, v), results(written, q, k, v), results(written, *wide)
+    )
+    assert regions()
+
+
 def test_hidden_keys_stay_hidden_at_large_scores(triton):
     q, k, v, doc, keep = (x.detach() for x in operands(triton, dtype=torch.bfloat16))
     function, q, k = attend_with(MASKS["documents"]), q * 256, k * 256
@@ -162,13 +208,12 @@ def test_hidden_keys_stay_hidden_at_large_scores(triton):
     assert (triton.compile(function)(q, k, v, doc, keep) - want).abs().max() < 0.05
 
 
-def test_new_lengths_compile_nothing(triton, monkeypatch):
-    function, generated, generate = attend_with(MASKS["documents"]), [], AttentionRegion.generate
-    monkeypatch.setattr(AttentionRegion, "generate", lambda *args: generated.append(generate(*args)))
+def test_new_lengths_compile_nothing(triton, sources):
+    function = attend_with(MASKS["documents"])
     compiled, counts = triton.compile(function, dynamic=None), []
     for length in (100, 70, 128, 3, 131):
         triton.check_accuracy(function, *operands(triton, length), compiled=compiled)
-        counts.append(len(generated))
+        counts.append(len(sources))
     assert 0 < counts[0] < counts[1] == counts[-1]
 
 

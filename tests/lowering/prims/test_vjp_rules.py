@@ -2,15 +2,18 @@
 
 import functools
 
+import ir_programs
 import pytest
 import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import differentiate
-from fusionbackend.lowering.ir import PRIMITIVES, Builder, Primitive, TensorType
+from fusionbackend.lowering.ir import PRIMITIVES, Builder, Context, Primitive, TensorType, rewrite
 from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.prims import solvers
 from fusionbackend.lowering.prims.matrices import times, triangle_of
+from fusionbackend.lowering.prims.scored import written_out
+from fusionbackend.lowering.transforms.attention.scoring import Scorer
 
 
 def real(*shape, low=-2.0, high=2.0):
@@ -82,6 +85,7 @@ CASES = [
     # Its gradient is that of the second operand, so both must be equal for differences to see it.
     ("revalue", lambda x: P.revalue(x * x, P.pow(x, 2)), [POSITIVE]),
     ("equate", lambda x: P.equate(x * x, P.pow(x, 2)), [POSITIVE]),
+    ("in_mixed_tiles", lambda x: P.in_mixed_tiles(x * x), [ANY]),
     ("either", lambda x: P.either(x * x, P.pow(x, 2)), [POSITIVE]),
     ("convert", lambda x: P.convert(P.convert(x, torch.float32), torch.float64), [ANY]),
     ("transfer", lambda x: x.builder.append(P.transfer, [x], {"device": x.device})[0], [ANY]),
@@ -223,9 +227,41 @@ def test_every_rule_has_a_case():
 
     with_rules = {name for name, prim in PRIMITIVES.items() if has_rule(prim)} | {"convert", "polygamma"}
     # The rules of these backwards only say that there is none.
-    assert with_rules - {"stop_gradient", "attention_backward", "grid_sample_backward"} == {
-        case[0] for case in CASES
-    }
+    without = {"stop_gradient", "attention_backward", "grid_sample_backward"}
+    assert with_rules - without == {case[0] for case in CASES} | {"scored_attention"}
+
+
+def test_the_rule_of_scored_attention_matches_finite_differences():
+    """Its scores are float32, so it takes a long step along one random direction for each operand."""
+    shapes = [(1, 4, 5, 8), (1, 2, 6, 8), (1, 2, 6, 3), (4, 1, 1), (1, 1, 6), (4, 5, 6), (4, 1, 1)]
+
+    def function(q, k, v, slope, by_key, by_pair, sinks):
+        def change(products):
+            scores = P.tanh(products * slope * 0.3) + by_key + by_pair
+            return P.where(P.ge(P.positions(scores, 2), P.positions(scores, 3)), scores, -torch.inf)
+
+        scorer = Scorer(q.builder, Context(needs_gradient=[True] * len(shapes)))
+        out, peak, total = scorer.attend(q, k, v, change, sinks=sinks)
+        return out * (peak + P.log(total))
+
+    def plainly(program):
+        is_scored = lambda node: node.prim in P.SCORED_ATTENTION  # noqa: E731
+        return rewrite(program, lambda node, given: written_out(node, given) if is_scored(node) else None)
+
+    forward = ir_programs.build(function, *(ir_programs.tensor(*x, dtype=torch.float32) for x in shapes))
+    everything = [*forward.inputs, *(x for node in forward.nodes for x in node.outputs)]
+    adjoint = differentiate(forward, forward.inputs, forward.outputs, {x: x for x in everything})
+    forward.outputs += adjoint.residuals.values()
+    forward, tensors = plainly(forward), [torch.randn(shape) for shape in shapes]
+    out, *residuals = ir_programs.run(forward, tensors)
+    cotangent = torch.randn_like(out)
+    gradients = ir_programs.run(plainly(adjoint.program), [cotangent, *residuals])
+    assert len(gradients) == len(tensors)
+    for position, gradient in enumerate(gradients):
+        step = torch.randn_like(gradient) * 0.003
+        moved = ([x + sign * step if i == position else x for i, x in enumerate(tensors)] for sign in (1, -1))
+        after, before = ((ir_programs.run(forward, each)[0].double() * cotangent).sum() for each in moved)
+        assert float((gradient * step).sum()) == pytest.approx(float(after - before) / 2, rel=2e-3, abs=3e-6)
 
 
 def test_no_gradient_passes_stop_gradient():
