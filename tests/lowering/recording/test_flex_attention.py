@@ -131,8 +131,12 @@ def test_one_graph_serves_all_lengths(cpu, dynamic):
 
 def test_a_block_mask_of_the_wrong_size_raises_as_in_eager(cpu):
     mask = create_block_mask(causal, None, None, 16, 16, "cpu")
-    with pytest.raises(ValueError, match="created for a smaller length"):
-        cpu.compile(lambda *qkv: flex_attention(*qkv, block_mask=mask), fullgraph=False)(*operands(cpu))
+    attend, kinds = lambda *qkv: flex_attention(*qkv, block_mask=mask), []
+    for call in (attend, cpu.compile(attend, fullgraph=False)):
+        with pytest.raises((ValueError, RuntimeError), match="created for a smaller length") as caught:
+            call(*operands(cpu))
+        kinds.append(caught.type)
+    assert kinds[0] is kinds[1]
 
 
 def test_autocast_rounds_the_operands_but_not_the_scores(cpu):
