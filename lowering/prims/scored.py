@@ -32,7 +32,6 @@ from fusionbackend.lowering.ir import (
     Value,
     require,
 )
-from fusionbackend.lowering.ir.dtypes import lowest
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, floor_div
 from fusionbackend.lowering.symbolic.sizes import Shape
 
@@ -196,7 +195,7 @@ def written_out(node: Node, given: Sequence[Value]) -> list[Value]:
         _product(P.transpose(weights * kept), g),
     ]
     results = [_summed_to(x, like) for x, like in zip([*sums, *shares], node.outputs)]
-    return [*results, P.full_like(peak, lowest(peak.dtype))]
+    return [*results, peak]  # Nothing reads the scratch.
 
 
 def _row_sums(g: Value, out: Value, named: dict[str, Value]) -> Value:

@@ -1,7 +1,11 @@
 """The forward kernel: an online softmax over the listed tiles."""
 
-from fusionbackend.executors.triton.attention.printer import LOG2E, AttentionPrinter, lowest_peak
+import torch
+
+from fusionbackend.executors.triton.attention.printer import LOG2E, AttentionPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
+
+_LOWEST = torch.finfo(torch.float32).min
 
 
 class ForwardPrinter(AttentionPrinter):
@@ -16,7 +20,7 @@ class ForwardPrinter(AttentionPrinter):
         line("program = tl.program_id(0).to(INDEX)")
         programs = self.start("program", named["query_lists"])
         self.load("q", named["q"], self.h, is_own=True)
-        line(f"peak = tl.full([{self.tiling.rows}], {lowest_peak()}, tl.float32)")
+        line(f"peak = tl.full([{self.tiling.rows}], {_LOWEST}, tl.float32)")
         line(f"total = tl.zeros([{self.tiling.rows}], tl.float32)")
         line(f"sums = {self.accumulator(out)}")
         for variant, when in self.steps():
@@ -44,6 +48,6 @@ class ForwardPrinter(AttentionPrinter):
             "tl.where(total == 0, 0.0, share / total)" if self.node.params["is_safe"] else "(share / total)"
         )
         self.store(out, self.h, f"sums * {share}[:, None]")
-        line(self.by_row(peak, self.h, f"tl.where(total == 0, {lowest_peak()}, peak * {1 / unit})"))
+        line(self.by_row(peak, self.h, f"tl.where(total == 0, {_LOWEST}, peak * {1 / unit})"))
         line(self.by_row(total, self.h, "total"))
         return self.finish(name, programs)

@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.attention.scores import (
     ScoreTerms,
@@ -230,7 +228,3 @@ class AttentionPrinter(ExpressionPrinter):
 
     def accumulator(self, like: Value) -> str:
         return f"tl.zeros([{self.tiling.rows}, {padded(hint(like.shape[3]))}], tl.float32)"
-
-
-def lowest_peak() -> str:
-    return repr(torch.finfo(torch.float32).min)
