@@ -256,6 +256,18 @@ def test_backward_repeats_bit_for_bit():
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other))
 
 
+def test_what_a_mask_is_made_from_may_be_overwritten_before_backward(triton):
+    q, k, v, doc, keep = operands(triton, 70)
+    function, gradients = attend_with(MASKS["documents"]), []
+    for call in (triton.compile(function), function):
+        reused = doc.clone()
+        out = call(q, k, v, reused, keep)
+        reused.zero_()
+        gradients.append(torch.autograd.grad(out.square().sum(), (q, k, v)))
+    torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)
+    assert regions()
+
+
 def test_inside_a_checkpoint(triton):
     def function(*arguments):
         return checkpoint(attend_with(MASKS["documents"]), *arguments, use_reentrant=False).sin()
