@@ -16,6 +16,7 @@ from fusionbackend.compiling.fallbacks import subgraph_runner, whole_graph_by_in
 from fusionbackend.compiling.repeated_hooks import drop_repeated_hooks
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
+from fusionbackend.executors import any_scores_attention
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.ir.printer import format_program
@@ -85,7 +86,7 @@ def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs
 def _split(graph: fx.GraphModule, example_inputs: Sequence[Any], compilation: Compilation) -> Split:
     report, started = compilation.report, time.perf_counter()
     with progress(f"lowering graph {report.index}"):
-        has_kernel = functools.partial(_scores_attention, compilation)
+        has_kernel = functools.partial(any_scores_attention, compilation.executors)
         split = split_graph(graph, example_inputs, compilation.options.fallback_ops, has_kernel)
     report.lowering_seconds = time.perf_counter() - started
     report.subgraphs = [
@@ -96,10 +97,6 @@ def _split(graph: fx.GraphModule, example_inputs: Sequence[Any], compilation: Co
     ]
     compilation.refuse_fallbacks()
     return split
-
-
-def _scores_attention(compilation: Compilation, device: torch.device) -> bool:
-    return any(executor.scores_attention(device) for executor in compilation.executors)
 
 
 def _cause_to_hand_over(split: Split, options: Options) -> Fallback | None:

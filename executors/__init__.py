@@ -1,7 +1,8 @@
 """Executors claim primitives, fuse them, and run them from one straight-line function for each pass."""
 
+from fusionbackend.executors.costs import likely_picoseconds
 from fusionbackend.executors.cudnn import CudnnExecutor
-from fusionbackend.executors.interface import Executor, Region
+from fusionbackend.executors.interface import Executor, Region, any_scores_attention
 from fusionbackend.executors.nvfuser import NvfuserExecutor
 from fusionbackend.executors.planning.planner import (
     CompiledPass,
@@ -11,7 +12,6 @@ from fusionbackend.executors.planning.planner import (
 )
 from fusionbackend.executors.runtime.plan import Plan
 from fusionbackend.executors.torch import TorchExecutor
-from fusionbackend.executors.torch.unfused import likely_picoseconds
 from fusionbackend.executors.triton import TritonExecutor
 
 EXECUTORS: dict[str, type[Executor]] = {
@@ -25,6 +25,7 @@ __all__ = [
     "ExecutorFailure",
     "Plan",
     "Region",
+    "any_scores_attention",
     "compile_pass",
     "likely_picoseconds",
     "stored_values",

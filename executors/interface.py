@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 
+from fusionbackend.executors.costs import BYTES_PER_PICOSECOND, arithmetic_picoseconds
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.prims import Strided
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 # Every lane of a fused cat tests every piece, so torch's own kernel wins beyond this many.
 _MOST_PIECES = 8
-# The rate of a fast card, so that a slower one errs towards CUDA graphs.
-BYTES_PER_PICOSECOND = 3
 
 
 class Cache(Protocol):
@@ -177,8 +176,9 @@ class Executor(abc.ABC):
         return self.fuses
 
     def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
-        """A rough estimate of a region's GPU time: enough to tell whether the host can keep ahead of it."""
-        return floor_div(moved_bytes, BYTES_PER_PICOSECOND)
+        """A rough GPU time. Arithmetic bounds the regions that multiply matrices, and memory the rest."""
+        time = arithmetic_picoseconds(region.roots[0])
+        return floor_div(moved_bytes, BYTES_PER_PICOSECOND) if time == 0 else time
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         """Rewrite the nodes that it has been given into forms that it runs better."""
@@ -202,6 +202,10 @@ class Executor(abc.ABC):
     def tune(self, regions: Sequence[Region]) -> Mapping[Region, float]:
         """Time the ways to run its compiled regions and keep the best. Returns the microseconds of those."""
         return {}
+
+
+def any_scores_attention(executors: Sequence[Executor], device: torch.device) -> bool:
+    return any(executor.scores_attention(device) for executor in executors)
 
 
 def missing_gpu() -> str | None:

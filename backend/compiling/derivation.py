@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusionbackend.executors import Executor, likely_picoseconds, stored_values
+from fusionbackend.executors import Executor, any_scores_attention, likely_picoseconds, stored_values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import transforms
 from fusionbackend.lowering.autodiff.nested import BodyPasses, differentiate_bodies
@@ -71,7 +71,7 @@ def derive(
         may_assume,
         fuses=bool(fusers),
         compiles_quickly=not fusers or fusers[0].compiles_quickly,
-        scores_attention=lambda device: any(each.scores_attention(device) for each in executors),
+        scores_attention=functools.partial(any_scores_attention, executors),
         takes_flags=lambda node: any(each.takes_flags and each.claims(node) for each in executors),
     )
 

@@ -11,7 +11,6 @@ import torch
 
 from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
 from fusionbackend.executors.planning.placement import Placement
-from fusionbackend.executors.torch.unfused import arithmetic_picoseconds
 from fusionbackend.executors.triton import autotune, rewrites
 from fusionbackend.executors.triton.attention import regions as attention
 from fusionbackend.executors.triton.attention.regions import ATTENTION_LAYOUTS, AttentionRegion
@@ -22,7 +21,7 @@ from fusionbackend.executors.triton.launch import compiler
 from fusionbackend.executors.triton.launch.launcher import Launcher, launcher_for
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.symbolic.sizes import Shape, Size
+from fusionbackend.lowering.symbolic.sizes import Shape
 
 # Earlier cards have neither the products nor the approximate instructions that the attention kernels use.
 _AMPERE = (8, 0)
@@ -81,10 +80,6 @@ class TritonExecutor(Executor):
 
     def fuses_node(self, node: Node) -> bool:
         return node.prim not in attention.PRIMITIVES
-
-    def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
-        time = arithmetic_picoseconds(region.roots[0])
-        return super().picoseconds(region, moved_bytes) if time == 0 else time
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         return rewrites.prepare(program, input_strides, owned, *self._card(program))

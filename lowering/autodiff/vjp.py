@@ -10,11 +10,15 @@ from fusionbackend.lowering.ir import Builder, Node, Primal, Program, Value, req
 def active_values(nodes: Sequence[Node], sources: Collection[Value]) -> set[Value]:
     """The values that have a gradient path to one of `sources`."""
     active = set(sources)
+    extend_active(active, nodes)
+    return active
+
+
+def extend_active(active: set[Value], nodes: Sequence[Node]) -> None:
     for node in nodes:
         operands, results = node.prim.differentiable(node)
         if not active.isdisjoint(operands):
             active.update(result for result in results if result.dtype.is_floating_point)
-    return active
 
 
 def reaching(nodes: Sequence[Node], results: Collection[Value]) -> set[Value]:

@@ -6,7 +6,7 @@ The kernel for the queries runs first, and leaves in scratch what the one for th
 import torch
 
 from fusionbackend.executors.triton.attention.printer import LOG2E, AttentionPrinter, Variant
-from fusionbackend.executors.triton.attention.scores import factored
+from fusionbackend.executors.triton.attention.scores import at_hand, factored
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import Term, reachable
 from fusionbackend.lowering.ir import Node, Value
@@ -62,11 +62,9 @@ class _BackwardPrinter(AttentionPrinter):
         gradients = self.gradients(variant)
         for position, share in shares.items():
             if share.shape[2:] == (self.queries, self.keys):
-                mask = " & ".join(["row_mask"] * self.masks_rows + ["column_mask"] * self.masks_columns)
                 address = f"{self.pointer(share, self.at)} + 0 * x + 0 * r"
-                self.line(
-                    f"tl.store({address}, {self.tile_of(gradients[position])}{', mask=' * bool(mask)}{mask})"
-                )
+                mask = self.mask_argument(at_hand(self.terms, "g_scores"))
+                self.line(f"tl.store({address}, {self.tile_of(gradients[position])}{mask})")
             else:
                 self.line(
                     f"share{position} += tl.sum({self._within_edge(self._wide(gradients[position]))}, 1)"

@@ -6,7 +6,7 @@ from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.attention.tiles import Tilings
 from fusionbackend.executors.triton.codegen.expressions import ExpressionPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
-from fusionbackend.executors.triton.codegen.terms import COLUMN, Term, reachable
+from fusionbackend.executors.triton.codegen.terms import COLUMN, reachable
 from fusionbackend.executors.triton.codegen.values import Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
@@ -46,14 +46,8 @@ class ListsPrinter(ExpressionPrinter):
 
     def __init__(self, node: Node, placement: Placement) -> None:
         self._memory = Values(placement)
-        super().__init__(self._memory.terms)
+        super().__init__(self._memory.terms, masks_rows=False, masks_columns=True)
         self._node = node
-
-    def edge_masks(self, access: Term) -> list[str]:
-        return ["column_mask"] * access.on_columns
-
-    def reduction(self, term: Term) -> str:
-        raise NotImplementedError
 
     def print(self, name: str) -> KernelSource:
         (counts,), lists, merged = self._node.inputs, self._node.output, self._node.params["merged"]

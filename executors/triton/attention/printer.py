@@ -67,9 +67,8 @@ class AttentionPrinter(ExpressionPrinter):
         self._tile = index_symbol("tile", ceil_div(self.rows, tiling.rows))
         column_tile = index_symbol("column_tile", ceil_div(self.columns, TILE))
         self._memory = TileReader(placement, {self.x: (self._tile, tiling.rows), self.r: (column_tile, TILE)})
-        super().__init__(self._memory.terms)
-        self.masks_rows = exact_quotient(self.rows, tiling.rows) is None
-        self.masks_columns = exact_quotient(self.columns, TILE) is None
+        masks_rows = exact_quotient(self.rows, tiling.rows) is None
+        super().__init__(self._memory.terms, masks_rows, exact_quotient(self.columns, TILE) is None)
         self._memory.extents.update({self.rows: None, self.columns: None})
         self.full, self.mixed = self._variant(is_full=True), self._variant(is_full=False)
         self.is_moderate = is_moderate(self.mixed.score)
@@ -84,13 +83,6 @@ class AttentionPrinter(ExpressionPrinter):
     def gradients(self, variant: Variant) -> list[Term]:
         given = [at_hand(self.terms, "g_scores"), at_hand(self.terms, "products"), *self._read]
         return variant.reader.results(self.node.params["gradient"], given, self.at)
-
-    def edge_masks(self, access: Term) -> list[str]:
-        rows, columns = access.on_rows and self.masks_rows, access.on_columns and self.masks_columns
-        return ["row_mask"] * rows + ["column_mask"] * columns
-
-    def reduction(self, term: Term) -> str:
-        raise NotImplementedError("an attention's programs only map coordinates")
 
     def term(self, term: Term) -> str:
         needed = reachable([term], self.names)

@@ -1,6 +1,5 @@
 """Prints terms as Triton statements, inside whatever loops a subclass gives them."""
 
-import abc
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,10 +37,12 @@ def constant(value: float, dtype: torch.dtype) -> str:
     return f"tl.full([], {_number(value)}, {triton_type(dtype)})"
 
 
-class ExpressionPrinter(abc.ABC):
-    """A subclass prints the loops. It defines the coordinates, and says which of their lanes are in range."""
+class ExpressionPrinter:
+    """A subclass prints the loops. It defines the coordinates, and `row_mask` and `column_mask` for them."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: Terms, masks_rows: bool, masks_columns: bool) -> None:
+        """The flags say whether a tile can reach past the last row, or past the last column."""
+        self.masks_rows, self.masks_columns = masks_rows, masks_columns
         self.terms = terms
         self.lines: list[str] = []
         self.names: dict[Term, str] = {}
@@ -53,12 +54,13 @@ class ExpressionPrinter(abc.ABC):
         self._count = 0
         self._depth = 1
 
-    @abc.abstractmethod
     def edge_masks(self, access: Term) -> list[str]:
         """The conditions that keep an access within the domain."""
+        rows, columns = access.on_rows and self.masks_rows, access.on_columns and self.masks_columns
+        return ["row_mask"] * rows + ["column_mask"] * columns
 
-    @abc.abstractmethod
-    def reduction(self, term: Term) -> str: ...
+    def reduction(self, term: Term) -> str:
+        raise NotImplementedError("this kernel only maps coordinates")
 
     def source(
         self,

@@ -21,18 +21,13 @@ def _identity(term: Term) -> str:
 
 class _Printer(ExpressionPrinter):
     def __init__(self, body: Body, schedule: Schedule) -> None:
-        super().__init__(body.terms)
+        rows, columns = schedule.domain
+        masks_rows = exact_quotient(rows, schedule.row_block) is None
+        super().__init__(body.terms, masks_rows, exact_quotient(columns, schedule.column_block) is None)
         self.body = body
         self.schedule = schedule
         # With one row to a program, values of the row are true scalars.
         self._two_dimensional = schedule.row_block > 1
-        rows, columns = schedule.domain
-        self._masks_rows = exact_quotient(rows, schedule.row_block) is None
-        self._masks_columns = exact_quotient(columns, schedule.column_block) is None
-
-    def edge_masks(self, access: Term) -> list[str]:
-        rows, columns = access.on_rows and self._masks_rows, access.on_columns and self._masks_columns
-        return ["row_mask"] * rows + ["column_mask"] * columns
 
     def reduction(self, term: Term) -> str:
         return self._reduced(term, self._lanes(term))
@@ -74,7 +69,7 @@ class _Printer(ExpressionPrinter):
             self._store_all([store for store in stores if store not in sums], also=list(sums))
             for store, name in sums.items():
                 value = self.names[store.value]
-                self.line(f"{name} += {f'tl.where(row_mask, {value}, 0)' if self._masks_rows else value}")
+                self.line(f"{name} += {f'tl.where(row_mask, {value}, 0)' if self.masks_rows else value}")
         for store, name in sums.items():
             step = self.body.strides(store.buffer)[0]
             address = f"{self.address(store.buffer, store.offset)} + strip * ({self.index(step)})"
@@ -119,7 +114,7 @@ class _Printer(ExpressionPrinter):
         """A reduction's operand in every column of the tile, with its identity past the row's end."""
         (operand,) = reduction.args
         name = self.names[operand]
-        if self._masks_columns or not operand.on_columns:
+        if self.masks_columns or not operand.on_columns:
             return f"tl.where(column_mask, {name}, {_identity(reduction)})"
         return name
 
@@ -141,7 +136,7 @@ class _Printer(ExpressionPrinter):
             self.line(f"{ROW} = {start} + tl.arange(0, {self.schedule.row_block})[:, None].to(INDEX)")
         elif rows != 1:
             self.line(f"{ROW} = {start.removesuffix(' * 1')}")
-        if self._masks_rows:
+        if self.masks_rows:
             self.line(f"row_mask = {ROW} < {self.index(rows)}")
 
     def _start_columns(self, start: str) -> None:

@@ -54,11 +54,11 @@ class Unmasking:
         plain = self._widened(changed)
         exact = P.convert(plain, changed.dtype)
         # Where a mask lies too deep to be taken off, only the scores themselves tell which rows it empties.
-        may_hide = not _has_hiding_number(changed, self._dependent)
+        can_unmask = not _has_hiding_number(changed, self._dependent)
         for node, position in reversed(chain):
             operands = [exact if i == position else x for i, x in enumerate(node.inputs)]
             exact = node.prim(*operands, **node.params)
-            plain = self._without_mask(node, position, plain) if may_hide else P.widen(exact)
+            plain = self._without_mask(node, position, plain) if can_unmask else P.widen(exact)
         return P.convert(plain, torch.float32), P.convert(exact, torch.float32)
 
     def _way_up(self, value: Value) -> int | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.autodiff.vjp import extend_active
 from fusionbackend.lowering.ir import Builder, Context, Kind, TensorType, Value, require
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.prims.scored import LARGEST_HEAD, TILE, tile_counts
@@ -91,10 +92,7 @@ class Scorer:
 
     def is_active(self, value: Value) -> bool:
         """Whether it has a gradient path to an input."""
-        for node in self._builder.nodes[self._nodes_seen :]:
-            operands, results = node.prim.differentiable(node)
-            if not self._active.isdisjoint(operands):
-                self._active.update(result for result in results if result.dtype.is_floating_point)
+        extend_active(self._active, self._builder.nodes[self._nodes_seen :])
         self._nodes_seen = len(self._builder.nodes)
         return value in self._active
 

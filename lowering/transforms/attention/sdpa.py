@@ -3,9 +3,7 @@
 A mask that flags and lengths can say goes to a library that takes those, and any other to our own kernel.
 """
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
 
 import torch
@@ -18,22 +16,12 @@ from fusionbackend.lowering.symbolic.arithmetic import maximum
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.attention.grouping import grouped
-from fusionbackend.lowering.transforms.attention.hiding import may_hide
+from fusionbackend.lowering.transforms.attention.hiding import all_of, may_hide
 from fusionbackend.lowering.transforms.attention.masks import HIDDEN, MaskProof, laid_out, prove_mask
 from fusionbackend.lowering.transforms.attention.scoring import Scorer
 
 # What a check may not compute: it would be slow, or would draw other numbers than the program.
-_NOT_IN_CHECKS = (
-    P.matmul,
-    P.attention,
-    P.scored_attention,
-    P.convolution,
-    P.seed,
-    P.foreign,
-    P.wait,
-    P.call,
-    P.branch,
-)
+_NOT_IN_CHECKS = (P.matmul, P.attention, P.convolution, P.seed, P.foreign, P.wait, P.call, P.branch)
 
 
 def rewrite_attention(program: Program, context: Context) -> Program:
@@ -145,8 +133,7 @@ class _Rewriter(Rewriter):
             assume_none("mask", P.ne(segments, P.narrow(segments, 1, 0, 1)))
         if not proof.key_flags:
             return []
-        flags = (table if expected else ~table for table, (_, expected) in zip(tables, proof.key_flags))
-        shown = functools.reduce(operator.and_, flags)
+        shown = all_of([x if expected else ~x for x, (_, expected) in zip(tables, proof.key_flags)])
         lengths = P.sum(P.convert(shown, torch.int64), dims=(1,))
         # What eager gives for a query that sees no key depends on its kernel, so that is left to it.
         shortest = maximum(shape[2] - proof.window + 1, 1) if proof.window else 1

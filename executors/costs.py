@@ -1,0 +1,56 @@
+"""Rough GPU times: enough to choose what to save, and whether the host can keep ahead of a pass."""
+
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Kind, Node
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.symbolic.arithmetic import floor_div
+from fusionbackend.lowering.symbolic.sizes import Size, hint, product
+
+# The rate of a fast card, so that a slower one errs towards CUDA graphs.
+BYTES_PER_PICOSECOND = 3
+_NARROW_PRODUCTS_PER_PICOSECOND = 350
+_WIDE_PRODUCTS_PER_PICOSECOND = 25
+# About this many elementwise nodes share a kernel's reads and writes.
+_FUSED_NODES = 8
+
+
+def likely_picoseconds(node: Node) -> float:
+    """A rough time for one node, before it is known what it will be fused with."""
+    if node.prim.holds_programs and node.prim not in P.SCORED_ATTENTION:
+        return sum(map(likely_picoseconds, node.programs[0].nodes))
+    if node.prim.kind in (Kind.VIEW, Kind.SOURCE):
+        return 0
+    moved = sum(value.likely_bytes for value in (*node.inputs, *node.outputs))
+    is_shared = node.prim.kind in (Kind.POINTWISE, Kind.MOVEMENT)
+    return max(
+        hint(arithmetic_picoseconds(node)), moved / BYTES_PER_PICOSECOND / (_FUSED_NODES if is_shared else 1)
+    )
+
+
+def arithmetic_picoseconds(node: Node) -> Size:
+    if (products := _products(node)) == 0:
+        return 0
+    is_narrow = node.inputs[0].dtype in LOW_PRECISION
+    return floor_div(
+        products, _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
+    )
+
+
+def _products(node: Node) -> Size:
+    if node.prim is P.matmul:
+        return node.output.numel * node.inputs[0].shape[-1]
+    if node.prim is P.write_rows:
+        return node.inputs[1].numel * node.output.shape[1]
+    if node.prim is P.grouped_matmul:
+        return node.output.numel * node.inputs[0].shape[1]
+    if node.prim is P.grouped_outer:
+        return node.inputs[0].numel * node.inputs[1].shape[1]
+    if node.prim is P.convolution:
+        return node.output.numel * product(node.inputs[1].shape[1:])
+    if node.prim in P.ATTENTION:
+        query, key, *_ = P.attended(node)
+        return query.numel * key.shape[2] * (2 if node.prim is P.attention else 5)
+    if node.prim in P.SCORED_ATTENTION:
+        named = P.scored_operands(node).named
+        return named["q"].numel * named["k"].shape[2] * (2 if node.prim is P.scored_attention else 5)
+    return 0
