@@ -32,6 +32,7 @@ class Derived(NamedTuple):
     summary: Any = None
     # The input that each of some outputs is the new value of.
     updates: Mapping[int, int] | None = None
+    rewrites: Sequence[str] = ()
 
 
 @dataclass
@@ -104,7 +105,8 @@ def cached_pass(
             return time.perf_counter() - began - sum(times.values())
 
         with progress(f"compiling {name} of graph {compilation.report.index}, subgraph {subgraph.index}"):
-            program, strides, summary, updates = derive(watch)
+            program, strides, summary, updates, rewrites = derive(watch)
+            report.rewrites = list(dict.fromkeys(rewrites))
             watch("derive", program, rest())
             compilation.dump(f"{stem}_ir.py", lambda: format_program(program, name))
             on_failure = functools.partial(compilation.note_failure, subgraph, report)
@@ -117,7 +119,7 @@ def cached_pass(
     is_watched = options.check or compilation.observer is not None
     needs_ir, watched = is_watched or options.dump or options.repro, None
     if entry := None if needs_ir or extend.is_extended() else compilation.cache.get(key):
-        plan, summary, report.regions, report.declined = entry
+        plan, summary, report.regions, report.declined, report.rewrites = entry
         report.cached, rescue = True, _rescue_by_rebuilding(plan, lambda: build()[0])
     else:
         compiled, summary = build()
@@ -130,7 +132,7 @@ def cached_pass(
             }.values():
                 compilation.write_repro(subgraph, region)
         if not (report.failures or extend.is_extended()):
-            compilation.cache.put(key, (plan, summary, report.regions, report.declined))
+            compilation.cache.put(key, (plan, summary, report.regions, report.declined, report.rewrites))
     report.compile_seconds = time.perf_counter() - started
     compilation.update(subgraph, str(report))
     return CachedPass(plan, summary, rescue, report, subgraph, compilation, watched)

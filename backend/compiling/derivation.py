@@ -41,6 +41,8 @@ class Derivation:
     differentiable: list[int]
     forward: Program
     check: Check | None
+    # What the stages have had to tell.
+    rewrites: list[str]
 
     def backward(self, seeded: Sequence[int], may_assume: bool, watch: Watcher | None) -> DerivedBackward:
         program, positions = self.passes.backward(seeded, self._reached(seeded))
@@ -66,6 +68,7 @@ def derive(
 ) -> Derivation:
     """With the `saved_numbers` of an earlier derivation of the subgraph, this one saves the same values."""
     fusers = [executor for executor in executors if executor.fuses]
+    told: list[str] = []
     context = Context(
         border.needs_gradient,
         may_assume,
@@ -73,6 +76,7 @@ def derive(
         compiles_quickly=not fusers or fusers[0].compiles_quickly,
         scores_attention=functools.partial(any_scores_attention, executors),
         takes_flags=lambda node: any(each.takes_flags and each.claims(node) for each in executors),
+        tell=told.append,
     )
 
     opened = program = run_stages(transforms.OPENING, lowered.program, context, watch)
@@ -93,11 +97,11 @@ def derive(
     forward = run_stages(transforms.ON_FORWARD, passes.forward(), context, watch)
     if lowered.is_backward and any(node.prim is P.uninitialised for node in forward.nodes):
         raise Unsupported("a second derivative needs a value that forward does not save")
-    return Derivation(context, opened, passes, differentiable, *split_off_check(forward))
+    return Derivation(context, opened, passes, differentiable, *split_off_check(forward), told)
 
 
 def _differentiate_bodies(
-    border: Border, executors: Sequence[Executor], program: Program, _: Context
+    border: Border, executors: Sequence[Executor], program: Program, context: Context
 ) -> Program:
     """The program that a call or a branch holds goes through all these steps by itself."""
 
@@ -111,6 +115,8 @@ def _differentiate_bodies(
             [x.strides for x in inputs], needs, results, (), range(len(results)), border.memory_budget
         )
         found = derive(Lowered(body, inputs, results, [], []), inner, executors, False, None)
+        for line in found.rewrites:
+            context.tell(line)
         backward, _, receivers = (
             found.backward(found.differentiable, False, None) if found.differentiable else (None, None, [])
         )

@@ -77,6 +77,8 @@ class PassReport(Printable):
     # Why some call, or some part of each, ran without a CUDA graph.
     without_graph: list[str] = field(default_factory=list)
     seconds_by_stage: dict[str, float] = field(default_factory=dict)
+    # What became of the rewrites that users look for, and why any was left out.
+    rewrites: list[str] = field(default_factory=list)
 
     def launches(self, executor: str) -> int:
         return sum(region.count for region in self.regions if region.executor == executor)

@@ -54,7 +54,7 @@ def origin_of(report: PassReport) -> str:
 
 
 def notes_of(report: PassReport) -> list[str]:
-    notes = [*report.declined, *map(describe, report.failures)]
+    notes = [*report.rewrites, *report.declined, *map(describe, report.failures)]
     if report.graph_captures:
         notes.append(f"CUDA graphs: {report.graph_captures} captured, {report.graph_replays} replayed")
     return notes + [f"without a CUDA graph: {why}" for why in report.without_graph]

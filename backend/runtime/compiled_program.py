@@ -195,7 +195,8 @@ class CompiledProgram:
         summary = ForwardSummary.of(derivation, len(lowered.result_strides))
         # A write that autograd sees has to be its own `copy_`.
         updates = {x.result: x.input for x in lowered.write_backs if x.result not in summary.differentiable}
-        return Derived(derivation.forward, self._source.border.input_strides, summary, updates)
+        strides = self._source.border.input_strides
+        return Derived(derivation.forward, strides, summary, updates, derivation.rewrites)
 
     def _compile_backward(self, cotangents: dict[int, Shape], may_assume: bool = True) -> Backward:
         """For the results in `cotangents`, which holds the strides of each one's."""

@@ -121,6 +121,8 @@ class Placement:
             elif node.prim.kind is Kind.POINTWISE and node.output in wanted:
                 for operand in node.inputs:
                     wanted.setdefault(operand, wanted[node.output])
+            elif node.prim is P.matmul and node.output in wanted and node.inputs[-1].made_by(P.matmul):
+                wanted.update(dict.fromkeys(node.inputs[2:], wanted[node.output]))
             elif node.prim.kind is Kind.VIEW and node.output in wanted:
                 strides = layouts.strides_of_source(node, wanted[node.output])
             if strides is not None:

@@ -7,7 +7,7 @@ from fusionbackend.executors.torch.layouts import TORCH_LAYOUTS
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.matching import operand_of, unstretched
+from fusionbackend.lowering.ir.matching import chain_to, operand_of, unstretched
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
 _MULTIPLE = 8
@@ -55,7 +55,10 @@ def _shortfall(size: object) -> int:
 
 def _padded_addend(x: Value, rows: int, columns: int) -> Value:
     """A bias stays a vector. A factor could not, since its padding has to be zeros."""
-    source = unstretched(x)
+    source, (padded, cuts) = unstretched(x), chain_to(x, P.narrow)
+    is_corner = all((cut.params["start"], cut.params["step"]) == (0, 1) for cut in cuts)
+    if is_corner and padded.shape == (x.shape[0] + rows, x.shape[1] + columns):  # An earlier term of a sum.
+        return padded
     compact = _padded(source, rows * (source.shape[0] != 1), columns * (source.shape[1] != 1))
     return P.broadcast_to(compact, (x.shape[0] + rows, x.shape[1] + columns))
 

@@ -7,7 +7,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.budget import within_budget
 from fusionbackend.lowering.autodiff.gradient_buffers import gradient_buffers, own_buffer
 from fusionbackend.lowering.autodiff.saving import SavingPolicy, choose_saved
-from fusionbackend.lowering.autodiff.vjp import Adjoint, differentiate
+from fusionbackend.lowering.autodiff.vjp import Adjoint, Way, differentiate
 from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes
 from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.ir.rewriting import Copier
@@ -62,8 +62,11 @@ class Passes:
         stored_by: Callable[[Program], Collection[Value]],
         time_of: Callable[[Node], float],
     ) -> None:
-        """Enough for cotangents of any of these results. `stored_by` tells what gets a buffer anyway."""
-        needed = list(self._adjoint(differentiable).residuals.values())
+        """Enough for cotangents of any of these results, and for second derivatives.
+
+        `stored_by` tells what gets a buffer anyway.
+        """
+        needed = list(self._adjoint(differentiable, Way.SHORT | Way.LONG).residuals.values())
         stored = stored_by(self.builder.finish(self._outputs, self.source.symbols))
         nodes = live_nodes(self.builder.nodes, self._results + needed)
         self.saved = choose_saved(needed, SavingPolicy(nodes, stored, self._volatile))
@@ -92,7 +95,7 @@ class Passes:
         Also returns the input behind each of its outputs. Equal gradients share no memory, since autograd
         may keep a view of each as some parameter's `.grad`.
         """
-        adjoint = self._adjoint(seeded)
+        adjoint = self._adjoint(seeded, Way.SHORT)
         copier = Copier(Builder(values_only=True))
         copier.add_inputs([*self.saved, *adjoint.program.inputs[: len(seeded)]])
         self._restore(copier)
@@ -116,7 +119,6 @@ class Passes:
         restored = {x: first[x] for x in self._restored}
         copier.values.update((x, new if x.type.opaque else own_buffer(new)) for x, new in restored.items())
 
-    def _adjoint(self, seeded: Sequence[int]) -> Adjoint:
-        return differentiate(
-            self.source, self.sources, [self.source.outputs[i] for i in seeded], self.simplified
-        )
+    def _adjoint(self, seeded: Sequence[int], way: Way) -> Adjoint:
+        results = [self.source.outputs[i] for i in seeded]
+        return differentiate(self.source, self.sources, results, self.simplified, way)

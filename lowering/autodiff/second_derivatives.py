@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.passes import Passes
-from fusionbackend.lowering.autodiff.vjp import active_values, differentiate
+from fusionbackend.lowering.autodiff.vjp import Way, active_values, differentiate
 from fusionbackend.lowering.ir import Builder, Node, Program, Value
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.ir.rewriting import Copier, rewrite
@@ -29,7 +29,7 @@ def gradient_program(
     paths.add_inputs(passes.sources)
     _retrace(passes, paths, _from_saved(passes, builder))
     results = [source.outputs[position] for position in seeded]
-    adjoint = differentiate(source, passes.sources, results, {value: value for value in passes.simplified})
+    adjoint = differentiate(source, passes.sources, results, way=Way.LONG)
     cotangents = [builder.input(value.type) for value in results]
     residuals = [paths[value] for value in adjoint.residuals.values()]
     backward = rewrite(adjoint.program, _differentiable_form)

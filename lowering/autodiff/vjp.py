@@ -1,5 +1,6 @@
 """Reverse-mode differentiation of a program by the primitives' VJP rules."""
 
+import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,13 @@ def reaching(nodes: Sequence[Node], results: Collection[Value]) -> set[Value]:
     return reached
 
 
+class Way(enum.Flag):
+    """Where the cotangent of a `shortcut` goes. With both ways, only the residuals mean anything."""
+
+    SHORT = enum.auto()
+    LONG = enum.auto()
+
+
 @dataclass
 class Adjoint:
     """A backward program. Its inputs are the cotangents, then the forward values that it reads."""
@@ -43,7 +51,11 @@ class Adjoint:
 
 
 def differentiate(
-    forward: Program, sources: Sequence[Value], seeded: Sequence[Value], rename: Mapping[Value, Value]
+    forward: Program,
+    sources: Sequence[Value],
+    seeded: Sequence[Value],
+    rename: Mapping[Value, Value] | None = None,
+    way: Way = Way.SHORT,
 ) -> Adjoint:
     """The gradients of `sources`, given a cotangent for each value in `seeded` and for no other.
 
@@ -63,7 +75,7 @@ def differentiate(
             cotangents[value] = earlier + cotangent
 
     def stand_in(value: Value) -> Value:
-        value = rename[value]
+        value = rename[value] if rename else value
         if value not in stand_ins:
             stand_ins[value] = Value(value.type, builder)
         return stand_ins[value]
@@ -77,6 +89,8 @@ def differentiate(
         builder.enter(node)
         paths = node.prim.differentiable(node)[0]
         needs = tuple(operand in active and operand in paths for operand in node.inputs)
+        if node.prim is P.shortcut:
+            needs = tuple(needed and (Way.SHORT if i else Way.LONG) in way for i, needed in enumerate(needs))
         primal = Primal(tuple(map(stand_in, node.inputs)), tuple(map(stand_in, node.outputs)), needs)
         outgoing = node.prim.vjp(primal, *incoming, **node.params)
         for operand, needed, cotangent in zip(node.inputs, needs, outgoing, strict=True):

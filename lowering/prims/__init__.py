@@ -112,6 +112,7 @@ from fusionbackend.lowering.prims.scored import (
     scored_operands,
     tile_lists,
 )
+from fusionbackend.lowering.prims.shortcuts import shortcut, with_shortcut
 from fusionbackend.lowering.prims.solvers import Solver
 from fusionbackend.lowering.prims.sources import (
     TensorData,

@@ -5,8 +5,8 @@ from fusionbackend.lowering.transforms.attention.sdpa import rewrite_attention
 from fusionbackend.lowering.transforms.attention.written_out import fuse_written_out_attention
 from fusionbackend.lowering.transforms.calls import inline_calls
 from fusionbackend.lowering.transforms.chained_products import chain_products
-from fusionbackend.lowering.transforms.chunked_loss import chunk_losses
 from fusionbackend.lowering.transforms.early_copies import hoist_copies
+from fusionbackend.lowering.transforms.heads.chunking import chunk_losses
 from fusionbackend.lowering.transforms.joined_slices import join_slices
 from fusionbackend.lowering.transforms.scatter_onto_sums import scatter_onto_sums
 from fusionbackend.lowering.transforms.siblings import merge_siblings

@@ -8,7 +8,7 @@ from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses
 
 # A sum of more matmuls than this is kept in float32, so that its rounding errors do not pile up.
-_MOST_NARROW_TERMS = 3
+MOST_NARROW_TERMS = 3
 
 
 def chain_products(program: Program, context: Context) -> Program:
@@ -23,7 +23,7 @@ def chain_products(program: Program, context: Context) -> Program:
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         if last := chain_of.get(node):
-            is_long = len(chains[last]) > _MOST_NARROW_TERMS and node.output.dtype in LOW_PRECISION
+            is_long = len(chains[last]) > MOST_NARROW_TERMS and node.output.dtype in LOW_PRECISION
             addend = [totals[last]] if last in totals else []
             totals[last] = P.matmul(*operands, *addend, **({"dtype": torch.float32} if is_long else {}))
             return [P.convert(totals[last], node.output.dtype)]

@@ -96,15 +96,24 @@ class Body(Values):
             offsets.setdefault(buffer, set()).add(offset)
         result = {}
         for store in self.stores:
-            if self.looped and store.address.on_columns:  # A later pass over the row may read it again.
-                continue
-            if store.buffer in self.placement.updates:
+            if self.looped and store.address.on_columns:
+                is_safe = store.buffer not in self.placement.updates and self._has_last_pass_to_itself(store)
+            elif store.buffer in self.placement.updates:
                 old = self.placement.updates[store.buffer]
                 result[store.buffer] = [old] if offsets.get(old, set()) <= {store.offset} else []
-            elif len(self.stores) == 1 and store.address.on_columns:
+                continue
+            else:
                 # With one store, no thread writes before all that read the element are done with it.
+                is_safe = len(self.stores) == 1 and store.address.on_columns
+            if is_safe:
                 result[store.buffer] = [buffer for buffer in offsets if offsets[buffer] == {store.offset}]
         return result
+
+    def _has_last_pass_to_itself(self, store: Store) -> bool:
+        """Whether it is all that happens along the row after the last reduction."""
+        others = [each for each in self.stores if each is not store]
+        is_last = store.value.level >= max(1, *(each.value.level for each in self.stores))
+        return is_last and not any(each.address.on_columns for each in others)
 
     def _spread(self, value: Value, strides: Shape) -> Shape:
         """Coordinates that cover `value` in memory order, by rows alone if it has one element a row."""

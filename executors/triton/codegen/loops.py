@@ -89,6 +89,8 @@ class _Printer(ExpressionPrinter):
             self.define(term for term in needed if not term.on_columns)
             accumulators = {term: self._start_accumulator(term) for term in active}
             columns = self.index(self.schedule.domain.columns)
+            if level and written and not active:
+                self.line("tl.debug_barrier()")  # The last pass may overwrite what the others read.
             with self.loop(f"tl.range(0, {columns}, {self.schedule.column_block})"):
                 self._start_columns("start")
                 self.define(needed)

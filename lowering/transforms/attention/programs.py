@@ -53,8 +53,7 @@ def cut_programs(
     _, *sides = core.inputs
     candidates = list(filter(is_active, sides))
     sources = [core.inputs[value] for value in (products, *candidates)]
-    everything = [*core.program.inputs, *(node.output for node in core.program.nodes)]
-    adjoint = differentiate(core.program, sources, core.program.outputs, {x: x for x in everything})
+    adjoint = differentiate(core.program, sources, core.program.outputs)
     gradients = dict(zip(adjoint.reached, adjoint.program.outputs))
     learned = [value for value in candidates if core.inputs[value] in gradients]
     fixed = [value for value in (*sides, *results[1:]) if value not in learned]

@@ -72,7 +72,14 @@ UNARY = {
     UNIT: "tan asin acos atanh",
     real(2, 3, low=1.2): "acosh",
 }
+
+
+def _squares_with_a_shortcut(x):
+    return P.with_shortcut(P.sum(x * x, dims=(1,)), [(x, 2 * x)])
+
+
 CASES = [
+    *(("shortcut", _squares_with_a_shortcut, [real(rows, 3)]) for rows in (1, 2)),
     *((name, PRIMITIVES[name], [make]) for make, names in UNARY.items() for name in names.split()),
     *(
         (name, PRIMITIVES[name], [ANY, POSITIVE])
@@ -202,7 +209,7 @@ def test_rule_matches_finite_differences(name, function, makers):
     cotangent = torch.randn(output.shape, dtype=torch.float64)
 
     sources = [value for value in inputs if value.dtype is torch.float64]
-    adjoint = differentiate(forward, sources, [output], {value: value for value in values})
+    adjoint = differentiate(forward, sources, [output])
     verify(adjoint.program)
     results = run(adjoint.program, [cotangent, *(values[value] for value in adjoint.residuals.values())])
     gradients = dict(zip(adjoint.reached, (results[value] for value in adjoint.program.outputs)))
@@ -249,8 +256,7 @@ def test_the_rule_of_scored_attention_matches_finite_differences():
         return rewrite(program, lambda node, given: written_out(node, given) if is_scored(node) else None)
 
     forward = ir_programs.build(function, *(ir_programs.tensor(*x, dtype=torch.float32) for x in shapes))
-    everything = [*forward.inputs, *(x for node in forward.nodes for x in node.outputs)]
-    adjoint = differentiate(forward, forward.inputs, forward.outputs, {x: x for x in everything})
+    adjoint = differentiate(forward, forward.inputs, forward.outputs)
     forward.outputs += adjoint.residuals.values()
     forward, tensors = plainly(forward), [torch.randn(shape) for shape in shapes]
     out, *residuals = ir_programs.run(forward, tensors)
@@ -268,5 +274,4 @@ def test_no_gradient_passes_stop_gradient():
     builder = Builder()
     x, y = (builder.input(TensorType((3,), torch.float64, torch.device("cpu"))) for _ in range(2))
     forward = builder.finish([P.stop_gradient(x) * y])
-    same = {value: value for value in (x, y, *(node.output for node in forward.nodes))}
-    assert differentiate(forward, [x, y], forward.outputs, same).reached == [y]
+    assert differentiate(forward, [x, y], forward.outputs).reached == [y]

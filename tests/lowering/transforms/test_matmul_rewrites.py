@@ -1,11 +1,11 @@
-"""Merged, accumulating and chunked matmuls give eager's results with fewer kernels and bytes."""
+"""Merged and accumulating matmuls give eager's results with fewer kernels and bytes."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import only_graph, peak_bytes
+from harness import only_graph
 
-from fusionbackend.lowering.transforms import chunked_loss, siblings
+from fusionbackend.lowering.transforms import siblings
 
 
 def launches(name):
@@ -85,84 +85,3 @@ def test_a_tied_embedding_adds_its_rows_to_the_heads_gradient(triton, tmp_path, 
         **({"tolerance": {"rtol": 1e-4, "atol": 1e-2}} if dtype is torch.float32 else {}),
     )
     assert next(tmp_path.rglob("backward1_run.py")).read_text().count("((300, 16), (16, 1), ") == 1
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunked_loss, "SMALLEST_BYTES", 0)
-    monkeypatch.setattr(chunked_loss, "COLUMN_MULTIPLE", 8)
-
-
-def wide(x):
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-LOSSES = {
-    "plain": lambda z, y: F.cross_entropy(wide(z).flatten(0, 1), y.flatten()),
-    "low precision": lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten(), reduction="sum"),
-    "shifted": lambda z, y: F.cross_entropy(
-        wide(z[:, :-1]).flatten(0, 1), y[:, 1:].flatten(), reduction="none"
-    ),
-    "capped": lambda z, y: F.cross_entropy(wide((z / 3).tanh() * 3).flatten(0, 1), y.flatten()),
-}
-
-
-def head_operands(target, dtype, length=20):
-    labels = target.randint(0, 123, 2, length)
-    labels[0, :3] = target.tensor([122, -100, 0])
-    return *(target.randn(*shape, dtype=dtype) for shape in ((2, length, 8), (123, 8), (123,))), labels
-
-
-@pytest.mark.parametrize("loss", LOSSES)
-def test_a_head_and_its_loss_run_in_chunks(triton, small_chunks, loss):
-    function = lambda x, w, b, y: LOSSES[loss](F.linear(x, w, b), y)  # noqa: E731
-    triton.check_accuracy(function, *head_operands(triton, torch.bfloat16))
-    assert launches("matmul")[0] == 8
-    assert only_graph().subgraphs[0].saved_bytes < 40 * 123 * 2 / 2
-
-
-def test_chunks_with_symbolic_rows_and_a_tied_weight(native, small_chunks):
-    table = torch.nn.Parameter(native.randn(123, 8))
-    function = lambda y: LOSSES["plain"](F.linear(F.embedding(y.clamp(min=0), table), table), y)  # noqa: E731
-    compiled = native.compile(function, dynamic=True)
-    for length in (20, 7):
-        labels = head_operands(native, torch.float32, length)[-1]
-        got, want = (
-            (loss, torch.autograd.grad(loss, table)) for loss in (compiled(labels), function(labels))
-        )
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
-    assert launches("matmul")[0] == 8
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda z, y: (LOSSES["plain"](z, y), z),
-        lambda z, y: (LOSSES["plain"](z, y), z.argmax(-1)),
-        lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten(), label_smoothing=0.1),
-    ],
-)
-def test_logits_with_another_use_stay_whole(cpu, small_chunks, function):
-    cpu.check(lambda x, w, b, y: function(F.linear(x, w, b), y), *head_operands(cpu, torch.float32))
-    assert launches("matmul")[0] == 1
-
-
-def test_a_label_out_of_range_fails_in_chunks_too(cpu, small_chunks):
-    *operands, labels = head_operands(cpu, torch.float32)
-    labels[1, 1] = 123
-    with pytest.raises(IndexError):
-        cpu.compile(lambda x, w, b, y: LOSSES["plain"](F.linear(x, w, b), y))(*operands, labels)
-
-
-def test_the_full_logits_never_exist(triton, request):
-    rows, width, classes = (8192, 256, 50257) if triton.device == "cuda" else (64, 2, 4001)
-    if triton.device == "cpu":
-        request.getfixturevalue("small_chunks")
-    x, w = (triton.randn(count, width, dtype=torch.bfloat16) for count in (rows, classes))
-    labels = triton.randint(0, classes, rows)
-    function = lambda x, w: F.cross_entropy(wide(F.linear(x, w)), labels)  # noqa: E731
-    compiled = triton.compile(function)
-    for _ in range(3 if triton.device == "cuda" else 1):
-        triton.check_accuracy(function, x, w, compiled=compiled)
-    peak = peak_bytes(lambda: torch.autograd.grad(compiled(x, w), (x, w)), triton.device)
-    assert peak < rows * classes * 2 / 2

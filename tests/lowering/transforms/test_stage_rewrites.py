@@ -30,7 +30,7 @@ from fusionbackend.lowering.ir import IRError, Recompute, Scope
 from fusionbackend.lowering.ir.stages import Context
 from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
-from fusionbackend.lowering.symbolic.sizes import symbol
+from fusionbackend.lowering.symbolic.sizes import hint, symbol
 from fusionbackend.lowering.transforms.assumptions import assume_none, split_off_check
 
 STAGES = dict(
@@ -275,29 +275,40 @@ def loss(also=lambda logits, peak: [], rows=ROWS, classes=2100, scope=None):
         x.builder.scope = scope or Scope()
         logits = P.tanh(P.matmul(x, weight, P.broadcast_to(bias, (rows, classes)))) * 30
         peak, total = P.peak_and_total(logits, (1,))
-        return [P.log(total) + peak - P.pick(logits, labels, dim=1), *also(logits, peak)]
+        return [P.sum(P.log(total) + peak - P.pick(logits, labels, dim=1), dims=(0,)), *also(logits, peak)]
 
     return build(function, tensor(rows, 4), tensor(4, classes), tensor(classes), index(rows, 1))
 
 
-def test_a_head_and_its_loss_are_computed_in_chunks_of_classes():
-    before = loss(lambda logits, _: [P.sum(logits, dims=(1,))])
+@cases(
+    plain=lambda: loss(),
+    logits_read_after_a_summary=lambda: loss(lambda logits, peak: [P.sum(logits - peak, dims=(1,))]),
+    slice_of_classes=lambda: loss(lambda logits, _: [P.sum(P.narrow(logits, 1, 0, 9), dims=(1,))]),
+)
+def test_a_head_and_its_loss_are_computed_in_chunks_of_rows(case):
+    before = case()
     after = staged("chunk_losses", before)
-    assert shapes_of(after, P.matmul) == [(ROWS, 512)] * 4 + [(ROWS, 52)]
+    assert [(hint(rows), classes) for rows, classes in shapes_of(after, P.matmul)] == [(1024, 2100)] * 4
     assert all(value.shape != (ROWS, 2100) for node in after.nodes for value in node.outputs)
-    assert {node.scope.recompute for node in nodes_of(after, P.matmul)} == {Recompute.ALL}
     assert after.outputs[0].node.scope == Scope()
-    labels = torch.tensor([[0], [511], [512], [2048], [2099]])
-    assert_same_values(before, after, [*sample(before, rows=5)[:3], labels], rows=5)
+    for rows in (5, 700):
+        labels = torch.randint(2100, (rows, 1))
+        assert_same_values(before, after, [*sample(before, rows=rows)[:3], labels], rows=rows)
+
+
+def test_the_chunks_of_a_sum_take_their_gradients_at_once():
+    after = staged("chunk_losses", loss(), needs_gradient=[True, True, True, False])
+    assert len(nodes_of(after, P.matmul)) == 3 * 4
+    assert after.outputs[0].made_by(P.shortcut)
 
 
 def test_chunks_inside_a_checkpoint_keep_its_scope():
     after = staged("chunk_losses", loss(scope=CHECKPOINT))
-    assert [node.scope for node in nodes_of(after, P.matmul)] == [CHECKPOINT] * 5
+    assert [node.scope for node in nodes_of(after, P.matmul)] == [CHECKPOINT] * 4
 
 
 @pytest.mark.parametrize("label", [-1, 2100])
-def test_a_label_that_is_in_no_chunk_is_still_an_error(label):
+def test_a_label_that_is_no_class_is_still_an_error(label):
     after = staged("chunk_losses", loss())
     with pytest.raises(IndexError, match="out of bounds"):
         run(after, [*sample(after, rows=2)[:3], torch.tensor([[0], [label]])], rows=2)
@@ -305,13 +316,10 @@ def test_a_label_that_is_in_no_chunk_is_still_an_error(label):
 
 @cases(
     logits_returned=lambda: loss(lambda logits, _: [logits]),
-    logits_read_after_a_summary=lambda: loss(lambda logits, peak: [P.sum(logits - peak, dims=(1,))]),
     sum_over_rows=lambda: loss(lambda logits, _: [P.sum(logits, dims=(0,))]),
-    slice_of_classes=lambda: loss(lambda logits, _: [P.sum(P.narrow(logits, 1, 0, 9), dims=(1,))]),
     logits_asserted_on=lambda: loss(lambda logits, _: assert_positive(logits) or []),
     few_rows=lambda: loss(rows=16),
-    few_classes=lambda: loss(classes=2047),
-    symbolic_classes=lambda: loss(classes=symbol("classes", 2100, 2)),
+    few_classes=lambda: loss(rows=1 << 16, classes=1023),
 )
 def test_logits_that_are_small_or_needed_whole_are_not_chunked(case):
     before = case()
