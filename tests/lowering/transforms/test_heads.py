@@ -336,15 +336,17 @@ def test_a_label_out_of_range_fails_in_chunks_too(cpu, label):
 
 
 @pytest.mark.parametrize("loss", ["plain", "z-loss", "each token"])
-def test_the_full_logits_never_exist(triton, loss):
-    rows, width, classes = (8192, 256, 50257) if triton.device == "cuda" else (64, 1, 17001)
-    # The CPU copies narrow matrices to multiply them into float32.
-    dtype = torch.bfloat16 if triton.device == "cuda" else torch.float32
-    x, w = (triton.randn(*shape, dtype=dtype) for shape in ((1, rows, width), (classes, width)))
-    labels = triton.randint(0, classes, 1, rows)
+def test_the_full_logits_never_exist(native, loss, monkeypatch):
+    if native.device == "cuda":
+        rows, width, classes, dtype = 8192, 256, 50257, torch.bfloat16
+    else:  # With no fusion, each step of the loss holds a chunk of its own.
+        rows, width, classes, dtype = 512, 4, 500, torch.float32
+        monkeypatch.setattr(chunking, "_CHUNK_BYTES", 1)
+    x, w = (native.randn(*shape, dtype=dtype) for shape in ((1, rows, width), (classes, width)))
+    labels = native.randint(0, classes, 1, rows)
     function = lambda x, w: (SUMS | OTHERS)[loss](F.linear(x, w), labels)  # noqa: E731
-    compiled = triton.compile(function)
-    for _ in range(3 if triton.device == "cuda" else 1):
-        triton.check_accuracy(function, x, w, compiled=compiled)
-    peak = peak_bytes(lambda: torch.autograd.grad(compiled(x, w).sum(), (x, w)), triton.device)
+    compiled = native.compile(function)
+    for _ in range(3):  # A CUDA graph is captured by then.
+        native.check_accuracy(function, x, w, compiled=compiled)
+    peak = peak_bytes(lambda: torch.autograd.grad(compiled(x, w).sum(), (x, w)), native.device)
     assert peak < rows * classes * dtype.itemsize / 2
