@@ -70,7 +70,7 @@ def find_total(head: Head, program: Program, active: Set[Value]) -> Total | None
         return len(total.exits), not picks.isdisjoint(total.exits), results_served(total)
 
     # Among equals the last is best. It takes in a division by a count that may be zero, as eager does.
-    for total in sorted(reversed(totals), key=likelihood, reverse=True):
+    for total in sorted(totals, key=likelihood)[::-1]:
         if results_served(total) and total.is_linear and waiting.isdisjoint(total.weights_need()):
             return total
     return None

@@ -1,4 +1,4 @@
-"""An output head and its loss in chunks of rows: eager's results, with no full logits and no second matmul."""
+"""An output head and its loss in chunks of rows: eager's results, no full logits, no second matmul."""
 
 import re
 
