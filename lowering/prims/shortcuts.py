@@ -12,7 +12,7 @@ class Shortcut(Primitive):
     """Its first operand. The others are some values that it depends on, and then its gradient for each.
 
     It is one number, or else one for each row of those values. The known gradients are constants, so a second
-    derivative has to go the long way, through the first operand. `differentiate` follows one way or the other.
+    derivative goes the long way, through the first operand. `differentiate` follows one way or the other.
     """
 
     kind = Kind.LIBRARY
