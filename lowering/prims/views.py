@@ -25,6 +25,9 @@ class Strided(NamedTuple):
 class View(Primitive):
     kind = Kind.VIEW
 
+    def infer(self, *operands: Any, **params: Any) -> TensorType:
+        raise NotImplementedError
+
     def source_coordinates(self, *shape_and_coordinates: Any, **params: Any) -> Shape:
         """The operand's coordinates for those of the result."""
         raise NotImplementedError
