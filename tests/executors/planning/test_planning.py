@@ -10,6 +10,7 @@ from fusionbackend.executors.nvfuser.region import Fusion
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.torch import executor as torch_executor
 from fusionbackend.executors.torch.padding import pad_matmuls
+from fusionbackend.executors.triton.codegen import schedule
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.launch.launcher import GpuLauncher, Launcher
 
@@ -219,3 +220,12 @@ def test_an_operand_that_is_read_elsewhere_keeps_its_memory(triton):
         return (y + y.T) @ w, (z * z[0]) @ w, (x @ x).flip(0) @ w
 
     triton.check(function, *(triton.randn(70, 70, dtype=torch.float64) for _ in range(2)))
+
+
+def test_the_last_pass_along_a_long_row_overwrites_the_row(triton, monkeypatch):
+    monkeypatch.setattr(schedule, "_LONGEST_HELD_ROW", 64)
+    function = lambda x, w: (x @ w).softmax(-1) @ w.T  # noqa: E731
+    x, w = triton.randn(16, 4, grad=False), triton.randn(4, 2500, grad=False)
+    compiled = triton.compile(function)
+    triton.check(function, x, w, compiled=compiled)
+    assert peak_bytes(lambda: compiled(x, w), triton.device) < 1.5 * 16 * 2500 * 4
