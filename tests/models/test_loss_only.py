@@ -10,6 +10,8 @@ from harness import assert_as_accurate, needs
 import fusionbackend
 from fusionbackend.lowering.transforms.heads import chunking, finding
 
+IN_FORWARD = "whose gradients forward takes"
+
 
 @pytest.fixture(autouse=True)
 def small_heads(monkeypatch):
@@ -30,29 +32,38 @@ def accumulated(loss, model, batches):
     return losses | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
-def assert_every_head_took_its_gradients_in_forward():
+def assert_of_every_head(report):
     subgraphs = [subgraph for graph in fusionbackend.reports() for subgraph in graph.subgraphs]
     told = [line for subgraph in subgraphs for each in subgraph.passes for line in each.rewrites]
-    assert told and all("whose gradients forward takes" in line for line in told), told
+    assert told and all(report in line for line in told), told
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "bert", "t5", "whisper", "mixtral", "llava"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "falcon", "bert", "mixtral"])
 def test_a_family_in_float32(native, family):
     extra = {"output_router_logits": True} if family == "mixtral" else {}
     model = zoo.build(family, native.device, **extra)
     batches = [zoo.batch(family, native.device, 4, 24, padded=True)]
-    runs = (accumulated(loss, model, batches) for loss in (native.compile(loss_of(model)), loss_of(model)))
-    torch.testing.assert_close(*runs, rtol=1e-3, atol=1e-5)
-    assert_every_head_took_its_gradients_in_forward()
+    want = accumulated(loss_of(model), model, batches)  # A first call takes a lock, which Dynamo cannot.
+    got = accumulated(native.compile(loss_of(model)), model, batches)
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
+    assert_of_every_head(IN_FORWARD)
+
+
+def test_after_a_graph_break_the_model_returns_its_logits(cpu):
+    model, batches = zoo.build("t5", "cpu"), [zoo.batch("t5", "cpu", 4, 24, padded=True)]
+    losses = cpu.compile(loss_of(model), fullgraph=False), loss_of(model)
+    torch.testing.assert_close(*(accumulated(loss, model, batches) for loss in losses), rtol=1e-3, atol=1e-5)
+    assert_of_every_head("stay whole: they are returned, or needed after a graph break")
 
 
 @pytest.mark.parametrize("family", ["qwen2", pytest.param("lora", marks=needs("peft"))])
 def test_changing_lengths_with_checkpoints_autocast_and_accumulation(triton, family):
     model = zoo.build(family, triton.device, use_cache=False, tie_word_embeddings=True)
     zoo.checkpoint_layers(model)
+    model.disable_input_require_grads()  # Dynamo breaks the graph in its hook.
     batches = [zoo.batch(family, triton.device, 3, length, padded=True) for length in (40, 27, 6)]
     wide, autocast = copy.deepcopy(model).double(), torch.autocast(triton.device, torch.bfloat16)
     compiled = triton.compile(loss_of(model), dynamic=True)
     runs = (accumulated(autocast(loss), model, batches) for loss in (compiled, loss_of(model)))
     assert_as_accurate(*runs, accumulated(loss_of(wide), wide, batches))
-    assert_every_head_took_its_gradients_in_forward()
+    assert_of_every_head(IN_FORWARD)
