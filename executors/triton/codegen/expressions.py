@@ -49,7 +49,8 @@ class ExpressionPrinter:
         self.pointers: dict[Value, str] = {}
         self.sizes: dict[Atom, str] = {}
         self.host_scalars: dict[Value, str] = {}
-        self.streams: dict[int, str] = {}
+        # Constants that are passed, so that kernels which differ only in them are compiled once.
+        self.numbers: dict[tuple[str, int], str] = {}
         self.aligned_sizes: dict[Atom, None] = {}
         self._count = 0
         self._depth = 1
@@ -73,7 +74,7 @@ class ExpressionPrinter:
         registers: int | None = None,
     ) -> KernelSource:
         parameters = [(name, f"*{_parameter_type(buffer.dtype)}") for buffer, name in self.pointers.items()]
-        parameters += [(name, "index") for name in (*self.sizes.values(), *self.streams.values())]
+        parameters += [(name, "index") for name in (*self.sizes.values(), *self.numbers.values())]
         parameters += [
             (name, "fp64" if value.dtype.is_floating_point else "i64")
             for value, name in self.host_scalars.items()
@@ -84,7 +85,8 @@ class ExpressionPrinter:
             tuple(parameters), "\n".join(self.lines), warps, alignment_sizes, vectorised, stages, registers
         )
         sizes: list[Size] = list(map(of_atom, self.sizes))
-        arguments = list(self.pointers), [*sizes, *self.streams], list(self.host_scalars)
+        numbers = [number for _, number in self.numbers]
+        arguments = list(self.pointers), [*sizes, *numbers], list(self.host_scalars)
         return KernelSource(name, code, programs, *arguments, list(map(of_atom, aligned)), [*extents, *sizes])
 
     def loop(self, over: str) -> contextlib.AbstractContextManager[None]:
@@ -128,6 +130,9 @@ class ExpressionPrinter:
     def address(self, buffer: Value, offset: Size) -> str:
         pointer = self.pointers.setdefault(buffer, f"p{len(self.pointers)}")
         return pointer if offset == 0 else f"{pointer} + ({self.index(offset)})"
+
+    def passed(self, role: str, number: int) -> str:
+        return self.numbers.setdefault((role, number), f"{role}{len(self.numbers)}")
 
     def note_alignment(self, size: Size) -> None:
         for atoms, factor in terms_of(size):
@@ -184,9 +189,8 @@ class ExpressionPrinter:
                 return self._checked(term, args[0])
             case "uniform":
                 block, word, stream = term.data
-                number = self.streams.setdefault(stream, f"stream{len(self.streams)}")
                 position = f"{self._tensor(block, shifts=True)}, {self._tensor(word, shifts=True)}"
-                return f"fb.uniform({args[0]}, {position}, {number})"
+                return f"fb.uniform({args[0]}, {position}, {self.passed('stream', stream)})"
             case "item":
                 return f"{args[0]}[{term.data}]"
             case "convert" if term.dtype is torch.bool:

@@ -9,8 +9,10 @@ from fusionbackend.executors.triton.codegen.expressions import ExpressionPrinter
 from fusionbackend.executors.triton.codegen.schedule import STRIP_STAGES, Schedule
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
+from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.ir.dtypes import highest, lowest
-from fusionbackend.lowering.symbolic.arithmetic import exact_quotient
+from fusionbackend.lowering.symbolic.arithmetic import exact_quotient, linear_form
+from fusionbackend.lowering.symbolic.sizes import Size
 
 
 def _identity(term: Term) -> str:
@@ -31,6 +33,15 @@ class _Printer(ExpressionPrinter):
 
     def reduction(self, term: Term) -> str:
         return self._reduced(term, self._lanes(term))
+
+    def address(self, buffer: Value, offset: Size) -> str:
+        """One element for each row gains nothing from a known start, as in the chunks of a loss."""
+        _, start = linear_form(offset)
+        if isinstance(start, int) and start > 0 and not self._two_dimensional:
+            position = self.terms.index(offset)
+            if position.on_rows and not position.on_columns:
+                return f"{super().address(buffer, offset - start)} + {self.passed('first', start)}"
+        return super().address(buffer, offset)
 
     def print(self) -> None:
         schedule = self.schedule

@@ -9,6 +9,8 @@ from harness import only_graph, peak_bytes
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
+from fusionbackend.executors.torch import TorchExecutor, padding
+from fusionbackend.executors.triton.executor import TritonExecutor
 from fusionbackend.lowering.transforms.heads import chunking, finding
 
 CLASSES, WIDTH = 123, 8
@@ -298,6 +300,41 @@ def test_a_memory_budget_keeps_the_gradients_that_forward_took(native):
 def test_a_large_weight_is_summed_in_three_chunks_without_a_float32_copy(triton):
     triton.check_accuracy(after_head(entropy_of), *head_operands(triton, torch.bfloat16, length=9))
     assert "3 chunks" in told()
+
+
+def test_more_chunks_need_no_more_kernels_compiled(triton, monkeypatch):
+    codes, launcher = [], TritonExecutor.launcher
+
+    def note_code(self, source, device):
+        codes.append(source.code)
+        return launcher(self, source, device)
+
+    monkeypatch.setattr(TritonExecutor, "launcher", note_code)
+    counts = []
+    for chunks in (4, 7):
+        torch._dynamo.reset()
+        codes.clear()
+        monkeypatch.setattr(chunking, "_FEWEST_CHUNKS", chunks)
+        rows = 8 * chunks
+        x, w, labels = triton.randn(1, rows, 2), triton.randn(1000, 2), triton.randint(0, 1000, 1, rows)
+        triton.check(lambda x, w, y: entropy_of(F.linear(x, w), y), x, w, labels)
+        counts.append((len(codes), len(set(codes))))
+    assert counts[1] == (counts[0][0] + 3, counts[0][1])
+
+
+@pytest.mark.parametrize("length", [9, 80], ids=["narrow sums", "float32 sums"])
+def test_a_vocabulary_that_is_padded_for_cublas(triton, monkeypatch, length):
+    widths = []
+
+    def prepare(self, *arguments):
+        program = padding.pad_matmuls(*arguments)
+        widths.extend(node.output.shape[1] for node in program.nodes if node.prim.name == "matmul")
+        return program
+
+    monkeypatch.setattr(TorchExecutor, "prepare", prepare)
+    monkeypatch.setattr(padding, "_LEAST_REUSE", 1)
+    triton.check_accuracy(after_head(SUMS["shifted"]), *head_operands(triton, torch.bfloat16, length))
+    assert IN_FORWARD in told() and set(widths) == {WIDTH, 128}
 
 
 @pytest.mark.parametrize(
