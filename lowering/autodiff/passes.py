@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.budget import within_budget
 from fusionbackend.lowering.autodiff.gradient_buffers import gradient_buffers, own_buffer
-from fusionbackend.lowering.autodiff.saving import SavingPolicy, choose_saved
+from fusionbackend.lowering.autodiff.saving import SavingPolicy, choose_saved, implied_masks
 from fusionbackend.lowering.autodiff.vjp import Adjoint, Way, differentiate
 from fusionbackend.lowering.ir import Builder, Node, Program, Value, live_nodes
 from fusionbackend.lowering.ir.matching import base_of
@@ -55,6 +55,8 @@ class Passes:
         self.saved: list[Value] = []
         # Backward computes these first, and then treats them as saved.
         self._restored: list[Value] = []
+        # Masks that backward reads off a saved value instead.
+        self._implied: dict[Value, Value] = {}
 
     def save_cheapest(
         self,
@@ -74,14 +76,26 @@ class Passes:
             self.saved, self._restored = within_budget(
                 self.saved, needed, self._border.memory_budget, time_of
             )
+        self._imply(implied_masks(self.saved, nodes))
 
     @property
     def saved_numbers(self) -> list[list[int]]:
         numbers = {value: number for number, value in enumerate(self._numbered)}
-        return [[numbers[value] for value in each] for each in (self.saved, self._restored)]
+        lists = self.saved, self._restored, self._implied, self._implied.values()
+        return [[numbers[value] for value in each] for each in lists]
 
     def save_numbered(self, numbers: Sequence[Sequence[int]]) -> None:
-        self.saved, self._restored = ([self._numbered[number] for number in each] for each in numbers)
+        self.saved, self._restored, masks, results = ([self._numbered[x] for x in each] for each in numbers)
+        self._imply(dict(zip(masks, results)))
+
+    def _imply(self, implied: dict[Value, Value]) -> None:
+        self._implied, instead = implied, {}
+        for mask, result in implied.items():
+            assert mask.node
+            self.builder.enter(mask.node)
+            instead[mask] = P.le(result, mask.node.inputs[1])
+        self.saved = [value for value in self.saved if value not in implied]
+        self.simplified = {value: instead.get(copy, copy) for value, copy in self.simplified.items()}
 
     def forward(self) -> Program:
         """It returns the results and then the saved values."""

@@ -1,5 +1,6 @@
 """Chooses which forward values to keep for backward, and which to compute again."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import networkx as nx
@@ -72,6 +73,20 @@ def choose_saved(needed: Sequence[Value], policy: SavingPolicy) -> list[Value]:
     for part in nx.weakly_connected_components(graph.subgraph(set(graph) - {"forward", "backward"})):
         cut.update(_minimum_cut(nx.DiGraph(graph.subgraph({*part, "forward", "backward"}))))
     return [value for value in _walk_up(needed, lambda value: value not in cut) if value in cut]
+
+
+def implied_masks(saved: Sequence[Value], nodes: Sequence[Node]) -> dict[Value, Value]:
+    """For each saved mask of a ReLU, its saved result. That is at most the threshold where the operand is."""
+    kept, readers = set(saved), Counter(x for node in nodes for x in node.inputs)
+    implied = {}
+    for node in filter(None, (value.made_by(P.where) for value in saved)):
+        mask, fill, x = node.inputs
+        test = mask.made_by(P.le)
+        if test and test.inputs[0] is x and mask in kept and readers[mask] == 1:
+            low, threshold = P.constant_value(fill), P.constant_value(test.inputs[1])
+            if isinstance(low, int | float) and isinstance(threshold, int | float) and low <= threshold:
+                implied[mask] = node.output
+    return implied
 
 
 def _flow_network(values: Iterable[Value], needed: Iterable[Value], policy: SavingPolicy) -> nx.DiGraph:
