@@ -116,11 +116,8 @@ def _with_products_in_rows(program: Program) -> Program:
         return program
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
-        turn = operands[1].made_by(P.permute) if node.prim is P.write_rows and len(operands) == 2 else None
-        product = P.plain_product(turn.inputs[0]) if turn else None
-        if product is None:
-            return None
-        return [P.write_rows(operands[0], *map(P.transpose, reversed(product.inputs)), **node.params)]
+        factors = P.turned_factors(operands[1]) if node.prim is P.write_rows and len(operands) == 2 else None
+        return [P.write_rows(operands[0], *factors, **node.params)] if factors else None
 
     return rewrite(program, rule)
 

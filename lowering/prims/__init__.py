@@ -19,6 +19,7 @@ from fusionbackend.lowering.prims.linalg import (
     convolution_backward,
     matmul,
     plain_product,
+    turned_factors,
     write_rows,
 )
 from fusionbackend.lowering.prims.movement import cat, copy, flip, pad, splice, transfer

@@ -141,3 +141,10 @@ def plain_product(value: Value, uses: Uses | None = None) -> Node | None:
     """The matmul that makes a value, unless it adds to something, widens, or has several of these `uses`."""
     node = value.made_by(matmul) if uses is None else uses.sole(value, matmul)
     return node if node and len(node.inputs) == 2 and not node.params else None
+
+
+def turned_factors(value: Value) -> list[Value] | None:
+    """If `value` is the transpose of a plain product, two matrices whose product it is."""
+    turn = value.made_by(P.permute)
+    product = plain_product(turn.inputs[0]) if turn else None
+    return [P.transpose(factor) for factor in reversed(product.inputs)] if product else None

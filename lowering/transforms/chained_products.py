@@ -1,5 +1,7 @@
 """In `a @ b + c @ d`, the second matmul adds to the result of the first."""
 
+from collections.abc import Sequence
+
 import torch
 
 from fusionbackend.lowering import prims as P
@@ -9,6 +11,12 @@ from fusionbackend.lowering.ir.matching import Uses
 
 # A sum of more matmuls than this is kept in float32, so that its rounding errors do not pile up.
 MOST_NARROW_TERMS = 3
+
+
+def add_product(so_far: Value | None, factors: Sequence[Value], terms: int) -> Value:
+    """One step of a sum of this many products."""
+    is_long = terms > MOST_NARROW_TERMS and factors[0].dtype in LOW_PRECISION
+    return P.matmul(*factors, *filter(None, [so_far]), **({"dtype": torch.float32} if is_long else {}))
 
 
 def chain_products(program: Program, context: Context) -> Program:
@@ -23,9 +31,7 @@ def chain_products(program: Program, context: Context) -> Program:
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         if last := chain_of.get(node):
-            is_long = len(chains[last]) > MOST_NARROW_TERMS and node.output.dtype in LOW_PRECISION
-            addend = [totals[last]] if last in totals else []
-            totals[last] = P.matmul(*operands, *addend, **({"dtype": torch.float32} if is_long else {}))
+            totals[last] = add_product(totals.get(last), operands, len(chains[last]))
             return [P.convert(totals[last], node.output.dtype)]
         return [P.convert(totals[node], node.output.dtype)] if node in chains else None
 

@@ -96,18 +96,16 @@ class Body(Values):
             offsets.setdefault(buffer, set()).add(offset)
         result = {}
         for store in self.stores:
-            if self.looped and store.address.on_columns:
-                is_safe = store.buffer not in self.placement.updates and self._has_last_pass_to_itself(store)
-            elif store.buffer in self.placement.updates:
-                old = self.placement.updates[store.buffer]
-                result[store.buffer] = [old] if offsets.get(old, set()) <= {store.offset} else []
-                continue
-            else:
-                # With one store, no thread writes before all that read the element are done with it.
-                is_safe = len(self.stores) == 1 and store.address.on_columns
-            if is_safe:
+            if old := self.placement.updates.get(store.buffer):
+                if not (self.looped and store.address.on_columns):  # A later pass may read the row again.
+                    result[store.buffer] = [old] if offsets.get(old, set()) <= {store.offset} else []
+            elif store.address.on_columns and self._follows_all_reads(store):
                 result[store.buffer] = [buffer for buffer in offsets if offsets[buffer] == {store.offset}]
         return result
+
+    def _follows_all_reads(self, store: Store) -> bool:
+        # With one store, no thread writes before all that read the element are done with it.
+        return self._has_last_pass_to_itself(store) if self.looped else len(self.stores) == 1
 
     def _has_last_pass_to_itself(self, store: Store) -> bool:
         """Whether it is all that happens along the row after the last reduction."""

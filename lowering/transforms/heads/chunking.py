@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -152,14 +153,15 @@ class _Rewriting:
         self.chunked: set[Value] = set()
         self._choice, self._head, self._program = choice, choice.head, program
         self._spans = _spans(choice.head.row_count, choice.count)
-        self._chunks = [Chunk(choice.head, length, choice.scope, choice.active) for _, length in self._spans]
+        chunk_of = functools.cache(lambda length: Chunk(choice.head, length, choice.scope, choice.active))
+        self._chunks = [chunk_of(length) for _, length in self._spans]
         # For each feed that needs one, its value for all rows and its gradient.
         self._gradients: list[tuple[Value, Value]] = []
 
     def run(self) -> Program:
         """The chunks come as soon as they can, and nothing that has to wait for them comes before."""
         head, copies, total, nodes = self._head, self.copies, self._choice.total, self._program.nodes
-        needed = {feed.value for feed in self._chunks[0].feeds} | set(total.weights_need() if total else ())
+        needed = {feed.value for feed in self._chunks[0].feeds} | set(total.weights_need if total else ())
         inside, tail = set(head.nodes), set(head.tail)
         last = max(i for i, n in enumerate(nodes) if n in head.matmuls or not needed.isdisjoint(n.outputs))
         for node in nodes[: last + 1]:

@@ -6,16 +6,14 @@ one number, and only operands with rows need gradients. Each row then has a fact
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence, Set
 
-import torch
-
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import active_values, differentiate, reaching
-from fusionbackend.lowering.ir import Copier, Kind, Node, Program, Value, ancestry
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.transforms.chained_products import MOST_NARROW_TERMS
+from fusionbackend.lowering.ir import Copier, Kind, Program, Value, ancestry
+from fusionbackend.lowering.transforms.chained_products import add_product
 from fusionbackend.lowering.transforms.heads.finding import Head
 
 # How many of the numbers that follow from a head are tried as its loss.
@@ -44,6 +42,7 @@ class Total:
         """Whether its gradients are in proportion to its cotangent. A hook may clip them."""
         return all(node.prim.kind is not Kind.LIBRARY or node.prim is P.matmul for node in self.program.nodes)
 
+    @functools.cached_property
     def weights_need(self) -> list[Value]:
         """The values that the exits' cotangents follow from."""
         return list(differentiate(self.program, self.exits, [self.loss]).residuals.values())
@@ -71,7 +70,7 @@ def find_total(head: Head, program: Program, active: Set[Value]) -> Total | None
 
     # Among equals the last is best. It takes in a division by a count that may be zero, as eager does.
     for total in sorted(totals, key=likelihood)[::-1]:
-        if results_served(total) and total.is_linear and waiting.isdisjoint(total.weights_need()):
+        if results_served(total) and total.is_linear and waiting.isdisjoint(total.weights_need):
             return total
     return None
 
@@ -93,10 +92,7 @@ def gradients_of(
 
 def added_up(so_far: Value | None, part: Value, count: int) -> Value:
     """A product is added in its matmul, and laid out like the weight that it is the gradient of."""
-    turn = part.made_by(P.permute)
-    product: Node | None = P.plain_product(turn.inputs[0] if turn else part)
-    if product is None:
-        return P.widen(part) if so_far is None else so_far + P.widen(part)
-    factors = map(P.transpose, reversed(product.inputs)) if turn else product.inputs
-    widening = {"dtype": torch.float32} if count > MOST_NARROW_TERMS and part.dtype in LOW_PRECISION else {}
-    return P.matmul(*factors, *filter(None, [so_far]), **widening)
+    product = P.plain_product(part)
+    if factors := product.inputs if product else P.turned_factors(part):
+        return add_product(so_far, factors, count)
+    return P.widen(part) if so_far is None else so_far + P.widen(part)
