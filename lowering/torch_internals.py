@@ -227,6 +227,10 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

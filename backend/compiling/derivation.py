@@ -21,6 +21,7 @@ from fusionbackend.lowering.ir.stages import Context, Stage, Watcher, run_stages
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.transforms.assumptions import Check, split_off_check
+from fusionbackend.lowering.transforms.attention.summaries import MaskSummary, split_off_summary
 from fusionbackend.lowering.unsupported import Unsupported
 
 
@@ -43,6 +44,11 @@ class Derivation:
     check: Check | None
     # What the stages have had to tell.
     rewrites: list[str]
+
+    @functools.cached_property
+    def split(self) -> tuple[Program, MaskSummary | None]:
+        """Forward, and the part of it that other graphs may share."""
+        return split_off_summary(self.forward, len(self.opened.outputs))
 
     def backward(self, seeded: Sequence[int], may_assume: bool, watch: Watcher | None) -> DerivedBackward:
         program, positions = self.passes.backward(seeded, self._reached(seeded))

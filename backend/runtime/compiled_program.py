@@ -22,6 +22,7 @@ from fusionbackend.lowering.ir.fingerprint import fingerprint
 from fusionbackend.lowering.ir.stages import Watcher
 from fusionbackend.lowering.modes import KernelSettings
 from fusionbackend.lowering.recording.records import TensorMeta
+from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import densified
 from fusionbackend.lowering.transforms.assumptions import Check
@@ -29,6 +30,7 @@ from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.assumptions import CheckSummary, CompiledCheck
 from fusionbackend.runtime.autograd import Backward, Differentiable
 from fusionbackend.runtime.expectations import SavedCheck
+from fusionbackend.runtime.summaries import SharedSummary, SummaryUse
 
 
 @dataclass
@@ -80,10 +82,11 @@ class ForwardSummary:
     # Whether running it twice could be noticed.
     has_effect: bool
     check: CheckSummary | None
+    mask: SummaryUse | None
 
     @staticmethod
     def of(derivation: Derivation, result_count: int) -> ForwardSummary:
-        forward = derivation.forward
+        forward, mask = derivation.split
         saved = forward.outputs[result_count:]
         return ForwardSummary(
             fingerprint(forward),
@@ -95,6 +98,7 @@ class ForwardSummary:
             list({node.output.device: None for node in forward.nodes if draws(node)}),
             _can_be_noticed(forward),
             CheckSummary.of(derivation.check),
+            mask and SummaryUse(mask.position, mask.key),
         )
 
 
@@ -122,11 +126,12 @@ class CompiledProgram:
         self.found = compiled.plan.found
         self._saved_strides = compiled.plan.output_strides[result_count:]
         written = {write.input for write in lowered.write_backs}
-        read_only = [position for position in range(len(lowered.inputs)) if position not in written]
+        read_only = [position for position in range(len(compiled.plan.inputs)) if position not in written]
         self._forward, self._replayer = compiled.load(read_only, result_count)
         self.check = self._compile_check(
             summary.check, "", source.border.input_strides, lambda: self._derived().check
         )
+        self._mask = summary.mask and self._compile_mask_summary(summary.mask)
         self._differentiable = None
         if summary.differentiable:
             saved = SavedCheck(
@@ -156,7 +161,7 @@ class CompiledProgram:
 
     def run_forward(self, arguments: list[Any]) -> list[Any]:
         """Unknown to autograd."""
-        return self._forward(list(arguments))
+        return self._forward(self._mask.inserted_in(arguments) if self._mask else list(arguments))
 
     def _compile(self, name: str, detail: str, derive: Callable[[Watcher], Derived]) -> CachedPass:
         source = self._source
@@ -177,13 +182,23 @@ class CompiledProgram:
 
         return summary and CompiledCheck(self._compile(summary.name, detail, derive).load_plainly(), summary)
 
+    def _compile_mask_summary(self, use: SummaryUse) -> SharedSummary:
+        strides = self._source.border.input_strides
+
+        def derive(watch: Watcher) -> Derived:
+            _, mask = self._derived().split
+            assert mask
+            return Derived(mask.program, [strides[use.position]])
+
+        return SharedSummary(self._compile("mask_summary", "", derive).load_plainly(), use, len(strides))
+
     def _derived(self, watch: Watcher | None = None) -> Derivation:
         if self._derivation is None:
             source, numbers = self._source, self._saved_numbers
             found = derive(
                 source.lowered, source.border, source.compilation.executors, self._may_assume, watch, numbers
             )
-            if numbers is not None and fingerprint(found.forward) != self.summary.fingerprint:
+            if numbers is not None and fingerprint(found.split[0]) != self.summary.fingerprint:
                 raise FusionBackendError(
                     "a cached forward differs from the one derived now; delete the cache"
                 )
@@ -195,8 +210,9 @@ class CompiledProgram:
         summary = ForwardSummary.of(derivation, len(lowered.result_strides))
         # A write that autograd sees has to be its own `copy_`.
         updates = {x.result: x.input for x in lowered.write_backs if x.result not in summary.differentiable}
-        strides = self._source.border.input_strides
-        return Derived(derivation.forward, strides, summary, updates, derivation.rewrites)
+        forward, strides = derivation.split[0], list(self._source.border.input_strides)
+        strides += [row_major_strides(shared.shape) for shared in forward.inputs[len(strides) :]]
+        return Derived(forward, strides, summary, updates, derivation.rewrites)
 
     def _compile_backward(self, cotangents: dict[int, Shape], may_assume: bool = True) -> Backward:
         """For the results in `cotangents`, which holds the strides of each one's."""

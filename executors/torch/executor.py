@@ -14,9 +14,9 @@ from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.executors.torch.unfused import UnfusedExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value
-from fusionbackend.lowering.ir.rewriting import rewrite
+from fusionbackend.lowering.ir.rewriting import Rewriter, rewrite
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.prims.scored import written_out
+from fusionbackend.lowering.prims.scored import counted_by_sums, written_out
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import with_strides
 
@@ -123,13 +123,18 @@ def _with_products_in_rows(program: Program) -> Program:
 
 
 def _with_attention_written_out(program: Program, owned: Set[Node]) -> Program:
-    scores = {node.params["score"] for node in owned if node.prim in P.SCORED_ATTENTION}
+    # The earlier rewrites have copied the nodes, but not the programs that they hold.
+    ours = {program for node in owned for program in node.programs}
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
-        is_ours = node.prim in P.SCORED_ATTENTION and node.params["score"] in scores
-        return written_out(node, operands) if is_ours else None
+        if ours.isdisjoint(node.programs):
+            return None
+        if node.prim is P.tile_counts:
+            return [counted_by_sums(node, operands, rewriter.builder)]
+        return written_out(node, operands) if node.prim in P.SCORED_ATTENTION else None
 
-    return rewrite(program, rule) if scores else program
+    rewriter = Rewriter(program)
+    return rewriter.run(rule) if ours else program
 
 
 class TorchExecutor(UnfusedExecutor):

@@ -13,7 +13,8 @@ from fusionbackend.lowering.autodiff.vjp import Way, active_values, differentiat
 from fusionbackend.lowering.ir import Builder, Node, Program, Value
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.ir.rewriting import Copier, rewrite
-from fusionbackend.lowering.prims.scored import written_out
+from fusionbackend.lowering.prims.attention_kernels import WRITTEN_OUT
+from fusionbackend.lowering.prims.scored import flagged_gradients, written_out
 from fusionbackend.lowering.unsupported import Unsupported
 
 
@@ -42,6 +43,8 @@ def gradient_program(
 
 def _differentiable_form(node: Node, operands: list[Value]) -> list[Value] | None:
     """Eager can differentiate the backward of attention that is written out, so ours is written out too."""
+    if node.prim is P.attention_backward and node.params["kernel"] == WRITTEN_OUT:
+        return flagged_gradients(node, operands)
     return written_out(node, operands) if node.prim is P.scored_attention_backward else None
 
 

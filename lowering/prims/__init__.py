@@ -111,6 +111,7 @@ from fusionbackend.lowering.prims.scored import (
     scored_attention,
     scored_attention_backward,
     scored_operands,
+    tile_counts,
     tile_lists,
 )
 from fusionbackend.lowering.prims.shortcuts import shortcut, with_shortcut

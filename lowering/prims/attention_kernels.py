@@ -12,6 +12,8 @@ aten = torch.ops.aten
 
 # The kernels load 16 bytes at a time.
 _ALIGNMENT = 16
+# The `kernel` of attention for which eager has none, since it is written out with matmuls.
+WRITTEN_OUT = "written_out"
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -43,6 +45,8 @@ def is_from_cudnn(row_sums: Tensor) -> bool:
 
 def _sound(kernel: str, q: Tensor, k: Tensor, must_suit_backward: bool) -> str:
     """`kernel`, unless that is cuDNN on a problem that it is known to get wrong."""
+    if kernel == WRITTEN_OUT:
+        return "efficient" if q.is_cuda else "cpu"
     if kernel != "cudnn":
         return kernel
     is_wrong = cudnn_faults.known_fault(q.shape, q.device, torch.backends.cudnn.version() or 0)

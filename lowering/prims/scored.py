@@ -22,6 +22,7 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import (
+    Builder,
     Copier,
     Kind,
     Node,
@@ -129,6 +130,23 @@ def _share_type(learned: TensorType, q: TensorType, k: TensorType) -> TensorType
     return learned.with_shape((*q.shape[:3], keys))
 
 
+class TileCounts(Primitive):
+    """For each tile, its visible entries and its plain ones, counted together: from 0 to `FULL_TILE`.
+
+    `mask` takes the operands and returns both as booleans. A plain entry is visible, and every
+    `in_mixed_tiles` value is zero at it.
+    """
+
+    kind = Kind.LIBRARY
+    holds_programs = True
+
+    def infer(self, *given: TensorType, mask: Program) -> TensorType:
+        require([x.type for x in mask.inputs] == list(given), "the mask reads other tensors")
+        *outer, queries, keys = mask.outputs[0].shape
+        tiles = (*outer, ceil_div(queries, TILE), ceil_div(keys, TILE))
+        return TensorType(tiles, torch.int32, mask.outputs[0].device)
+
+
 class TileLists(Primitive):
     """For each `merged` rows of `tile_counts`: how many tiles are full, and how many are not empty.
 
@@ -152,14 +170,13 @@ class TileLists(Primitive):
 scored_attention = ScoredAttention("scored_attention")
 scored_attention_backward = ScoredAttentionBackward("scored_attention_backward")
 SCORED_ATTENTION = (scored_attention, scored_attention_backward)
+tile_counts = TileCounts("tile_counts")
 tile_lists = TileLists("tile_lists")
 
 
-def tile_counts(visible: Value, plain: Value) -> Value:
-    """For each tile, its visible entries and its plain ones, counted together: from 0 to `FULL_TILE`.
-
-    A plain entry is visible, and every `in_mixed_tiles` value is zero at it.
-    """
+def counted_by_sums(node: Node, given: Sequence[Value], builder: Builder) -> Value:
+    """The result of a `tile_counts` for these operands, from ordinary primitives."""
+    visible, plain = Copier(builder, keeps_origins=False).inline(node.params["mask"], given)
     counted = P.convert(visible, torch.int32) + P.convert(plain, torch.int32)
     outer, tiles = counted.shape[:2], [ceil_div(size, TILE) for size in counted.shape[2:]]
     for dim, count in zip((2, 3), tiles):
@@ -189,13 +206,31 @@ def written_out(node: Node, given: Sequence[Value]) -> list[Value]:
     g_products, *shares = Copier(q.builder, keeps_origins=False).inline(
         params["gradient"], [g_scores, *inputs]
     )
-    sums = [
-        _product(g_products, k),
-        _product(P.transpose(g_products), q),
-        _product(P.transpose(weights * kept), g),
-    ]
+    sums = _sums_for_operands(g_products, weights * kept, g, q, k)
     results = [_summed_to(x, like) for x, like in zip([*sums, *shares], node.outputs)]
     return [*results, peak]  # Nothing reads the scratch.
+
+
+def flagged_gradients(node: Node, given: Sequence[Value]) -> list[Value]:
+    """The results of an `attention_backward` without bias and dropout, from ordinary primitives."""
+    g, (q, k, v, *lengths), params = P.widen(given[0]), given[-len(P.attended(node)) :], node.params
+    q, k, v = (_for_each_head(P.widen(x), q.shape[1]) for x in (q, k, v))
+    scores = _product(q, P.transpose(k)) * params["scale"]
+    query, key = P.positions(scores, 2), P.positions(scores, 3)
+    hidden = [P.ge(key, P.convert(P.reshape(x, shape=(*x.shape, 1, 1, 1)), key.dtype)) for x in lengths]
+    hidden += [P.gt(key, query)] if params["causal"] else []
+    hidden += [P.le(key, query - params["window"])] if params["window"] else []
+    for condition in hidden:
+        scores = P.where(condition, -torch.inf, scores)
+    peak, total = P.peak_and_total(scores, (3,))
+    weights, g_weights = P.exp_below(scores, peak) / total, _product(g, P.transpose(v))
+    g_products = weights * (g_weights - P.sum(weights * g_weights, dims=(3,))) * params["scale"]
+    sums = _sums_for_operands(g_products, weights, g, q, k)
+    return [_summed_to(x, like) for x, like in zip(sums, node.outputs)]
+
+
+def _sums_for_operands(g_products: Value, weights: Value, g: Value, q: Value, k: Value) -> list[Value]:
+    return [_product(g_products, k), _product(P.transpose(g_products), q), _product(P.transpose(weights), g)]
 
 
 def _row_sums(g: Value, out: Value, named: dict[str, Value]) -> Value:

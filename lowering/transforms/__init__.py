@@ -1,8 +1,8 @@
 """The rewrites, in the order in which they run. To add one, write its file and give it a line here."""
 
 from fusionbackend.lowering.ir.stages import Stage
+from fusionbackend.lowering.transforms.attention.flags import flag_plain_scores
 from fusionbackend.lowering.transforms.attention.sdpa import rewrite_attention
-from fusionbackend.lowering.transforms.attention.written_out import fuse_written_out_attention
 from fusionbackend.lowering.transforms.calls import inline_calls
 from fusionbackend.lowering.transforms.chained_products import chain_products
 from fusionbackend.lowering.transforms.early_copies import hoist_copies
@@ -11,6 +11,7 @@ from fusionbackend.lowering.transforms.joined_slices import join_slices
 from fusionbackend.lowering.transforms.scatter_onto_sums import scatter_onto_sums
 from fusionbackend.lowering.transforms.siblings import merge_siblings
 from fusionbackend.lowering.transforms.wide_gradients import widen_gradients
+from fusionbackend.lowering.transforms.written_attention.written_out import fuse_written_out_attention
 
 # These keep exactly eager's gradient paths. Which results require grad is read off the program after them.
 OPENING = [
@@ -19,6 +20,7 @@ OPENING = [
 BEFORE_DIFFERENTIATION = [
     Stage("attention", rewrite_attention),
     Stage("written_out_attention", fuse_written_out_attention),
+    Stage("flag_plain_scores", flag_plain_scores),
     Stage("merge_siblings", merge_siblings),
     Stage("chunk_losses", chunk_losses),
 ]

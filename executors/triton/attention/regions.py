@@ -1,4 +1,4 @@
-"""The steps of a pass that run a `scored_attention`, its backward or its lists of tiles."""
+"""The steps of a pass that run a `scored_attention`, its backward or the summary of its mask."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.layouts import TorchLayouts
 from fusionbackend.executors.triton.attention import tiles
 from fusionbackend.executors.triton.attention.backward import KeysPrinter, QueriesPrinter, scratch_layout
+from fusionbackend.executors.triton.attention.counts import CountsPrinter
 from fusionbackend.executors.triton.attention.forward import ForwardPrinter
 from fusionbackend.executors.triton.attention.lists import ListsPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
@@ -20,7 +21,7 @@ from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order
 
-PRIMITIVES = (*P.SCORED_ATTENTION, P.tile_lists)
+PRIMITIVES = (*P.SCORED_ATTENTION, P.tile_counts, P.tile_lists)
 _WITH_CHANNELS = ("cotangent", "out", "q", "k", "v")
 
 
@@ -91,8 +92,9 @@ class AttentionRegion(LibraryCall):
 
     def generate(self, shared_bytes: int) -> None:
         (node,), placement, name = self.roots, self.placement, self.name
-        if node.prim is P.tile_lists:
-            self.sources = [ListsPrinter(node, placement).print(name)]
+        if node.prim not in P.SCORED_ATTENTION:
+            printer = ListsPrinter if node.prim is P.tile_lists else CountsPrinter
+            self.sources = [printer(node, placement).print(name)]
             return
         tilings = tilings_for(node, shared_bytes)
         if node.prim is P.scored_attention:

@@ -5,8 +5,8 @@ from typing import Any
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import differentiate
-from fusionbackend.lowering.ir import Builder, Copier, Kind, Value
-from fusionbackend.lowering.transforms.attention.regions import PairwiseRegion
+from fusionbackend.lowering.ir import Builder, Copier, Kind, Program, Value
+from fusionbackend.lowering.transforms.attention.regions import PairwiseRegion, first_along
 
 
 class _Core:
@@ -75,3 +75,12 @@ def cut_programs(
     found = dict(zip(adjoint.reached, Copier(builder).inline(adjoint.program, [cotangent, *residuals])))
     wanted = (found.get(core.inputs[x]) or P.full_like(cotangent, 0) for x in (products, *learned))
     return read, {"score": score, "gradient": builder.finish(wanted), "learned": tuple(range(len(learned)))}
+
+
+def cut_mask(visible: Value, plain: Value, region: PairwiseRegion) -> tuple[list[Value], Program]:
+    """The operands and the program of a `tile_counts`."""
+    read = region.reads([visible, plain])
+    copier = Copier(Builder(), keeps_origins=False)
+    copier.add_inputs(read)
+    alike = region.alike_along(visible, plain)
+    return read, copier.builder.finish(first_along(copier[x], alike) for x in (visible, plain))

@@ -29,6 +29,12 @@ def coordinates_in(value: Value, axes: Shape) -> Shape:
     return tuple(0 if size == 1 else axis for size, axis in zip(value.shape, axes[4 - value.rank :]))
 
 
+def first_along(value: Value, dims: Iterable[int]) -> Value:
+    for dim in dims:
+        value = P.narrow(value, dim, 0, 1)
+    return value
+
+
 class PairwiseRegion(ElementWalker[Axes]):
     """It holds what varies with both query and key, and what follows from positions alone.
 
@@ -47,13 +53,10 @@ class PairwiseRegion(ElementWalker[Axes]):
     def add(self, value: Value) -> Axes:
         return self.value_at(value, coordinates_in(value, self._axes))
 
-    def compact(self, value: Value) -> Value:
-        """A value with the shape of the scores, cut to one batch entry and one head if all are alike."""
-        axes = self.add(value)
-        for dim, name in enumerate("bh"):
-            if name not in axes:
-                value = P.narrow(value, dim, 0, 1)
-        return value
+    def alike_along(self, *values: Value) -> list[int]:
+        """Those of the batch and head dimensions along which no value varies."""
+        axes = frozenset().union(*map(self.add, values))
+        return [dim for dim, name in enumerate("bh") if name not in axes]
 
     def reads(self, roots: Iterable[Value]) -> list[Value]:
         """The values at the region's border."""

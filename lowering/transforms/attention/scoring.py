@@ -10,13 +10,13 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import extend_active
 from fusionbackend.lowering.ir import Builder, Context, Kind, TensorType, Value, require
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.prims.scored import LARGEST_HEAD, TILE, tile_counts
+from fusionbackend.lowering.prims.scored import LARGEST_HEAD, TILE
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.transforms.attention.grouping import grouped
 from fusionbackend.lowering.transforms.attention.hiding import Hiding, Unmasking, all_of
 from fusionbackend.lowering.transforms.attention.masks import shows_a_key_in_every_row
-from fusionbackend.lowering.transforms.attention.programs import cut_programs
-from fusionbackend.lowering.transforms.attention.regions import PairwiseRegion
+from fusionbackend.lowering.transforms.attention.programs import cut_mask, cut_programs
+from fusionbackend.lowering.transforms.attention.regions import PairwiseRegion, first_along
 
 # In float32, adding a number up to this size changes a softmax by less than low precision rounds it.
 _MERE_SHIFT = 2.0**16
@@ -36,6 +36,7 @@ class Scorer:
     def __init__(self, builder: Builder, context: Context) -> None:
         self._builder, self._context = builder, context
         self._regions: dict[Shape, PairwiseRegion] = {}
+        self._counts: dict[tuple[Value, Value], Value] = {}
         self._active = set(itertools.compress(builder.inputs, context.needs_gradient))
         self._nodes_seen = 0
 
@@ -74,7 +75,10 @@ class Scorer:
         kept = _kept(seed, stream, dropout, shape) if seed and dropout else P.full_like(products, 1)
         dependent = self._made_from(products, start)
         read, params = cut_programs(products, (scores, visible, kept), dependent, self.is_active, region)
-        extras = {"tiles": tile_counts(*map(region.compact, (visible, is_plain)))}
+        if (visible, is_plain) not in self._counts:
+            tables, mask = cut_mask(visible, is_plain, region)
+            (self._counts[visible, is_plain],) = self._builder.apply(P.tile_counts, tables, {"mask": mask})
+        extras = {"tiles": self._counts[visible, is_plain]}
         if sinks:
             padded = P.reshape(sinks, shape=(1,) * (4 - sinks.rank) + sinks.shape)
             extras["sinks"] = P.convert(padded, torch.float32)
@@ -112,7 +116,8 @@ def _masked(
     gives_zeros = is_safe and not hiding.biases and hiding.fills <= {-torch.inf}
     if gives_zeros or shows_a_key_in_every_row(clear):
         return plain, visible, is_plain
-    blind = P.eq(P.amax(P.convert(region.compact(clear), torch.int32), dims=(3,)), 0)
+    clear = first_along(clear, region.alike_along(clear))
+    blind = P.eq(P.amax(P.convert(clear, torch.int32), dims=(3,)), 0)
     is_shift = len(hiding.shown) == len(hiding.fills) == 1 and min(hiding.fills) >= -_MERE_SHIFT
     if is_shift and not (needs_peak or hiding.biases):
         return plain, visible | blind, visible | blind

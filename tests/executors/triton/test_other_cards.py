@@ -120,7 +120,7 @@ def test_attention_fits_each_cards_shared_memory(triton, monkeypatch, kernel_cac
     jobs, generate = [], AttentionRegion.generate
 
     def for_the_card(self, _):
-        if self.name != "tile_lists":
+        if self.name.startswith("scored_attention"):
             generate(self, SHARED_KIB[capability] << 10)
             jobs.extend((each.name, each.code, each.likely_traits()) for each in self.sources)
         generate(self, _)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import Target, assert_as_accurate, peak_bytes
 from ir_programs import build, tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
@@ -110,6 +111,20 @@ def test_empty_tiles_are_skipped_and_full_ones_are_known(triton, launches):
         [2, 3, 0, 1, 2, 3, 0],
         [0, 1, 3, 0, 1, 2, 0],
     ]
+
+
+def test_a_block_masks_lists_decide_its_tiles_before_its_function_is_asked(triton, launches, sources):
+    document = torch.arange(300, device=triton.device) // 270
+    visible = lambda b, h, q, k: (q >= k) & (document[q] == document[k])  # noqa: E731
+    mask = create_block_mask(visible, None, None, 300, 300, triton.device)
+    q = triton.randn(1, 1, 300, 16, dtype=HALF, grad=False)
+    triton.compile(lambda q: flex_attention(q, q, q, block_mask=mask), cudagraphs=False)(q)
+    (counts,) = (tensors[-1] for name, tensors in launches if name == "tile_counts")
+    at = torch.arange(300, device=triton.device)
+    entries = F.pad(visible(0, 0, at[:, None], at), (0, 20, 0, 20)).view(5, 64, 5, 64)
+    assert torch.equal(counts[0, 0], 2 * entries.sum((1, 3)))
+    (source,) = (source for source in sources if "def tile_counts" in source)
+    assert [part.count("tl.load") for part in source.split("    if ")] == [2, 2]
 
 
 @pytest.mark.parametrize("merged", [1, 2])
@@ -276,7 +291,9 @@ def test_inside_a_checkpoint(triton):
     assert len(regions()) == 2
 
 
-@pytest.mark.parametrize("failing", ["scored_attention", "scored_attention_backward", "tile_lists"])
+@pytest.mark.parametrize(
+    "failing", ["scored_attention", "scored_attention_backward", "tile_counts", "tile_lists"]
+)
 def test_a_kernel_that_fails_hands_over_to_ordinary_primitives(triton, monkeypatch, failing):
     generate = AttentionRegion.generate
 

@@ -6,13 +6,13 @@ import ir_programs
 import pytest
 import torch
 
+from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import differentiate
-from fusionbackend.lowering.ir import PRIMITIVES, Builder, Context, Primitive, TensorType, rewrite
+from fusionbackend.lowering.ir import PRIMITIVES, Builder, Context, Primitive, TensorType
 from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.prims import solvers
 from fusionbackend.lowering.prims.matrices import times, triangle_of
-from fusionbackend.lowering.prims.scored import written_out
 from fusionbackend.lowering.transforms.attention.scoring import Scorer
 
 
@@ -252,8 +252,7 @@ def test_the_rule_of_scored_attention_matches_finite_differences():
         return out * (peak + P.log(total))
 
     def plainly(program):
-        is_scored = lambda node: node.prim in P.SCORED_ATTENTION  # noqa: E731
-        return rewrite(program, lambda node, given: written_out(node, given) if is_scored(node) else None)
+        return TorchExecutor(None).prepare(program, [], set(program.nodes))
 
     forward = ir_programs.build(function, *(ir_programs.tensor(*x, dtype=torch.float32) for x in shapes))
     adjoint = differentiate(forward, forward.inputs, forward.outputs)

@@ -32,6 +32,7 @@ from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import hint, symbol
 from fusionbackend.lowering.transforms.assumptions import assume_none, split_off_check
+from fusionbackend.lowering.transforms.attention.scoring import Scorer
 
 STAGES = dict(
     transforms.OPENING + transforms.BEFORE_DIFFERENTIATION + transforms.ON_FORWARD + transforms.ON_BACKWARD
@@ -518,6 +519,10 @@ def written_out_attention(x):
     return P.matmul(P.convert(P.exp_below(scores, peak) * P.reciprocal(total), x.dtype), x)
 
 
+def plain_scores(x):
+    return Scorer(x.builder, Context()).attend(x, x, x, lambda products: products).out
+
+
 @pytest.mark.parametrize("name", STAGES)
 def test_a_stage_returns_the_very_program_that_has_nothing_for_it(name):
     before = build(lambda x: P.exp(P.matmul(x, x)) + x, tensor(3, 3))
@@ -531,6 +536,7 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
         "inline_calls": lambda: build(lambda x: call(P.exp, x), square),
         "attention": lambda: masked(causal),
         "written_out_attention": lambda: build(written_out_attention, half(2, 64, 16)),
+        "flag_plain_scores": lambda: build(plain_scores, half(1, 2, 64, 16)),
         "merge_siblings": lambda: build(siblings, *SIBLINGS),
         "chunk_losses": loss,
         "hoist_copies": lambda: build(lambda x: [P.exp(x), copied(x)], square),
@@ -544,7 +550,8 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
     assert_positive(matched.inputs[0])
     before = builder.finish(matched.outputs, matched.symbols)
     untouched = listing(before)
-    after = staged(name, before, scores_attention=lambda device: name == "written_out_attention")
+    is_scored = lambda device: name == "written_out_attention"  # noqa: E731
+    after = staged(name, before, scores_attention=is_scored, takes_flags=lambda node: True)
     assert names(after) != names(before)
     assert [node.scope.name for node in nodes_of(after, P.assertion)] == ["checked"]
     assert listing(before) == untouched

@@ -20,7 +20,7 @@ from fusionbackend.lowering.ir import Context, Origin, Recompute, Scope, rewrite
 from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.prims.scored import written_out
 from fusionbackend.lowering.symbolic.sizes import symbol
-from fusionbackend.lowering.transforms.attention.written_out import fuse_written_out_attention
+from fusionbackend.lowering.transforms.written_attention.written_out import fuse_written_out_attention
 
 # Some sizes are equal, so that no shape rule catches dimensions that are mixed up.
 B, H, L, D = 2, 2, 66, 16

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Context, Kind, Node, Program, Rewriter, TensorType, Value
 from fusionbackend.lowering.transforms.attention.scoring import Scorer
-from fusionbackend.lowering.transforms.attention.written_form import Finder, Scoring, WrittenAttention
+from fusionbackend.lowering.transforms.written_attention.written_form import Finder, Scoring, WrittenAttention
 
 
 def fuse_written_out_attention(program: Program, context: Context) -> Program:

@@ -12,8 +12,8 @@ from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.ir.matching import Uses, base_of, operand_of
 from fusionbackend.lowering.prims.pointwise import GradientMarker
 from fusionbackend.lowering.symbolic.sizes import depends_on_data
-from fusionbackend.lowering.transforms.attention.score_views import REARRANGING, Axes, Route
-from fusionbackend.lowering.transforms.attention.softmax_forms import (
+from fusionbackend.lowering.transforms.written_attention.score_views import REARRANGING, Axes, Route
+from fusionbackend.lowering.transforms.written_attention.softmax_forms import (
     Dropout,
     dropout_by,
     logsumexps_beside,

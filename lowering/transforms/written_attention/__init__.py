@@ -1,0 +1,1 @@
+"""Finds attention that is written out with matmuls and a softmax."""
