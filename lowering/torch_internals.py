@@ -227,6 +227,11 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def times_each(tensor: torch.Tensor, factors: list[int]) -> Sequence[torch.Tensor]:
+    """In one kernel."""
+    return torch._foreach_mul([tensor] * len(factors), factors)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 

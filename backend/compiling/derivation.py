@@ -52,7 +52,7 @@ class Derivation:
 
     def backward(self, seeded: Sequence[int], may_assume: bool, watch: Watcher | None) -> DerivedBackward:
         program, positions = self.passes.backward(seeded, self._reached(seeded))
-        context = dataclasses.replace(self.context, may_assume=may_assume)
+        context = dataclasses.replace(self.context, may_assume=may_assume, may_bound=False)
         program = run_stages(transforms.ON_BACKWARD, program, context, watch)
         return DerivedBackward(*split_off_check(program), positions)
 
@@ -71,6 +71,7 @@ def derive(
     may_assume: bool,
     watch: Watcher | None,
     saved_numbers: Sequence[Sequence[int]] | None = None,
+    may_bound: bool = False,
 ) -> Derivation:
     """With the `saved_numbers` of an earlier derivation of the subgraph, this one saves the same values."""
     fusers = [executor for executor in executors if executor.fuses]
@@ -82,6 +83,7 @@ def derive(
         compiles_quickly=not fusers or fusers[0].compiles_quickly,
         scores_attention=functools.partial(any_scores_attention, executors),
         takes_flags=lambda node: any(each.takes_flags and each.claims(node) for each in executors),
+        may_bound=may_bound,
         tell=told.append,
     )
 

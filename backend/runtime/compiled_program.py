@@ -113,9 +113,9 @@ def _can_be_noticed(program: Program) -> bool:
 
 
 class CompiledProgram:
-    def __init__(self, source: Source, prefix: str, may_assume: bool) -> None:
+    def __init__(self, source: Source, prefix: str, may_assume: bool, may_bound: bool = False) -> None:
         """`prefix` starts the names of its passes."""
-        self._source, self._prefix, self._may_assume = source, prefix, may_assume
+        self._source, self._prefix, self._may_assume, self._may_bound = source, prefix, may_assume, may_bound
         self._derivation: Derivation | None = None
         self._saved_numbers: list[list[int]] | None = None
         lowered, result_count = source.lowered, len(source.lowered.result_strides)
@@ -195,9 +195,8 @@ class CompiledProgram:
     def _derived(self, watch: Watcher | None = None) -> Derivation:
         if self._derivation is None:
             source, numbers = self._source, self._saved_numbers
-            found = derive(
-                source.lowered, source.border, source.compilation.executors, self._may_assume, watch, numbers
-            )
+            given = (source.lowered, source.border, source.compilation.executors)
+            found = derive(*given, self._may_assume, watch, numbers, self._may_bound)
             if numbers is not None and fingerprint(found.split[0]) != self.summary.fingerprint:
                 raise FusionBackendError(
                     "a cached forward differs from the one derived now; delete the cache"

@@ -1,4 +1,4 @@
-"""Picks for each call between the program that makes assumptions and the general one that makes none."""
+"""Picks for each call between the program that makes assumptions and the more general ones."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusionbackend.runtime.compiled_program import CompiledProgram, Source
 
 
 class Speculation:
-    """The general program is compiled when a call first needs it."""
+    """Each general program is compiled when a call first needs it."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -26,14 +26,18 @@ class Speculation:
         first = self._first
         answer = first.check.start(arguments) if first.check else True
         if isinstance(answer, bool):
-            return (first if answer else self._general)(arguments)
+            return first(arguments) if answer else self._run_general(arguments)
         outputs = self._guess(arguments, answer) if self._has_held and self._may_guess else None
         if answer():
             self._has_held = True
             return first(arguments, outputs)
         # Where batches are of both kinds, waiting for each answer costs less than some wasted forwards.
         self._may_guess = False
-        return self._general(arguments)
+        return self._run_general(arguments)
+
+    def _run_general(self, arguments: list[Any]) -> Sequence[torch.Tensor]:
+        check = self._general.check
+        return (self._general if check is None or check.holds(arguments) else self._unbounded)(arguments)
 
     def _guess(self, arguments: list[Any], holds: Callable[[], bool]) -> list[Any] | None:
         states = [generator.get_state() for generator in self._generators]
@@ -54,4 +58,8 @@ class Speculation:
 
     @functools.cached_property
     def _general(self) -> CompiledProgram:
-        return CompiledProgram(self._source, "general_", may_assume=False)
+        return CompiledProgram(self._source, "general_", may_assume=False, may_bound=True)
+
+    @functools.cached_property
+    def _unbounded(self) -> CompiledProgram:
+        return CompiledProgram(self._source, "unbounded_", may_assume=False)

@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusionbackend.executors.cudnn import graphs
+from fusionbackend.executors.cudnn import documents, graphs
 from fusionbackend.executors.interface import Cache
-from fusionbackend.lowering.prims.attention_kernels import aligned, is_from_cudnn, laid_out_like, unstretched
+from fusionbackend.lowering.prims.attention_kernels import (
+    DOCUMENTS,
+    aligned,
+    is_from_cudnn,
+    laid_out_like,
+    unstretched,
+)
 
 _LENGTH_NAMES = {"key_lengths": "seq_len_kv", "query_lengths": "seq_len_q"}
 
@@ -48,11 +54,14 @@ class AttentionCall:
 
     def problem(self, tensors: dict[str, Tensor]) -> graphs.Problem:
         scale = tensors["q"].shape[3] ** -0.5 if self.scale is None else self.scale
-        layouts = tuple((name, graphs.Layout(x.shape, x.stride(), x.dtype)) for name, x in tensors.items())
-        return graphs.Problem(layouts, self.device, self.dropout, self.causal, self.window, scale)
+        layouts = {name: graphs.Layout(x.shape, x.stride(), x.dtype) for name, x in tensors.items()}
+        layouts, tokens = documents.as_ragged(layouts) if self.extras == DOCUMENTS else (layouts, None)
+        settings = (self.device, self.dropout, self.causal, self.window, scale, tokens)
+        return graphs.Problem(tuple(layouts.items()), *settings)
 
     def forward_tensors(self, results: Sequence[Any], *operands: Tensor) -> dict[str, Tensor]:
-        return self._inputs(operands, results[2]) | {"o": results[0], "stats": results[1]}
+        tensors = self._inputs(operands, results[2]) | {"o": results[0], "stats": results[1]}
+        return documents.with_offsets(tensors, *operands[3:]) if self.extras == DOCUMENTS else tensors
 
     def backward_tensors(self, gradients: Sequence[Tensor], *operands: Any) -> dict[str, Tensor]:
         g, out, stats, seed, _, *inputs = operands
@@ -60,7 +69,8 @@ class AttentionCall:
         tensors = self._inputs(inputs, seed) | {"o": out, "dO": laid_out_like(g, out), "stats": stats}
         if self.bias_gradient:
             tensors["bias"] = inputs[3].contiguous()
-        return tensors | dict(zip(("dq", "dk", "dv", "dBias"), gradients))
+        tensors |= dict(zip(("dq", "dk", "dv", "dBias"), gradients))
+        return documents.with_offsets(tensors, *inputs[3:]) if self.extras == DOCUMENTS else tensors
 
     def _inputs(self, operands: Sequence[Tensor], seed: Tensor) -> dict[str, Tensor]:
         tensors = dict(zip("qkv", map(unstretched, operands[:3])))

@@ -9,6 +9,7 @@ import torch
 
 from fusionbackend.executors.cudnn import graphs
 from fusionbackend.executors.cudnn.calls import AttentionCall
+from fusionbackend.executors.cudnn.documents import by_tokens
 from fusionbackend.executors.cudnn.lengths import with_lengths
 from fusionbackend.executors.interface import LibraryCall, Region, missing_gpu
 from fusionbackend.executors.planning.placement import Placement
@@ -17,6 +18,7 @@ from fusionbackend.executors.torch.unfused import UnfusedExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Program, rewrite
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.prims.attention_kernels import DOCUMENTS
 from fusionbackend.lowering.prims.cudnn_faults import is_blackwell, known_fault
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, depends_on_data, hint
@@ -106,9 +108,8 @@ class CudnnExecutor(UnfusedExecutor):
         return _ask_cudnn(call, tuple((tuple(map(hint, x.shape)), x.dtype) for x in (q, k, v, *extras)))
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
-        return rewrite(
-            program, lambda node, operands: with_lengths(node, operands) if node in owned else None
-        )
+        dense = {node for node in owned if node.params["extras"] != DOCUMENTS}
+        return rewrite(program, lambda node, given: with_lengths(node, given) if node in dense else None)
 
     def region(self, root: Node, placement: Placement) -> Region:
         return CudnnCall(self, root, placement)
@@ -144,8 +145,11 @@ def _distrust(node: Node) -> str | None:
 def _ask_cudnn(call: AttentionCall, types: tuple[tuple[tuple[int, ...], torch.dtype], ...]) -> str | None:
     operands = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in types]
     q, _, v = operands[:3]
+    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    if call.extras == DOCUMENTS:
+        out, *operands[:3] = map(by_tokens, (out, *operands[:3]))
     state: list[Any] = [
-        q.new_empty((*q.shape[:3], v.shape[3])),
+        out,
         q.new_empty((*q.shape[:3], 1), dtype=torch.float32),
         q.new_empty(1, dtype=torch.int64),
         None,

@@ -14,6 +14,8 @@ from fusionbackend.lowering.ir.dtypes import DTYPES
 from fusionbackend.lowering.prims.cudnn_faults import known_fault
 
 _RESULTS = {False: ("o", "stats"), True: ("dq", "dk", "dv")}
+# After a tensor's name, it names the offsets of that tensor's entries in a ragged batch.
+OFFSETS = "_offsets"
 
 
 class Layout(NamedTuple):
@@ -31,6 +33,8 @@ class Problem(NamedTuple):
     causal: bool
     window: int | None
     scale: float
+    # A bound on the tokens of a ragged batch, which bounds the workspace of its backward.
+    tokens: int | None = None
 
 
 class _Handles(threading.local):
@@ -71,6 +75,11 @@ def _supported_graph(problem: Problem) -> Any:
         for name, (shape, strides, dtype) in problem.tensors
         if name not in _RESULTS[is_backward]
     }
+    offsets = {name: arguments.pop(name + OFFSETS) for name in layouts if name + OFFSETS in layouts}
+    for name in offsets.keys() & arguments.keys():
+        arguments[name].set_ragged_offset(offsets[name])
+    if problem.tokens and is_backward:
+        arguments |= dict.fromkeys(("max_total_seq_len_q", "max_total_seq_len_kv"), problem.tokens)
     if "dBias" in arguments:
         arguments["dBias"].set_output(True)
     if problem.dropout:
@@ -88,6 +97,8 @@ def _supported_graph(problem: Problem) -> Any:
         shape, strides, dtype = layouts[name]
         result.set_output(True).set_dim(list(shape)).set_stride(list(strides))
         result.set_data_type(types[dtype]).set_uid(uids[name])
+        if name in offsets:
+            result.set_ragged_offset(offsets[name])
     graph.validate()
     graph.build_operation_graph()
     graph.create_execution_plans([cudnn.heur_mode.A])

@@ -15,11 +15,11 @@ from fusionbackend.lowering.prims.cudnn_faults import backward_needs_lengths
 from fusionbackend.lowering.symbolic.arithmetic import power_of_two
 from fusionbackend.lowering.symbolic.sizes import Expr, Size
 
-_SMALLEST_BUCKET = 128
+SMALLEST_BUCKET = 128
 
 
 def _bucket(length: Size) -> Size:
-    return power_of_two(length, _SMALLEST_BUCKET) if isinstance(length, Expr) else length
+    return power_of_two(length, SMALLEST_BUCKET) if isinstance(length, Expr) else length
 
 
 def _padded(x: Value, *dims: int) -> Value:

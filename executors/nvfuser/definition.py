@@ -11,6 +11,7 @@ import torch
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.dtypes import DTYPES, LOW_PRECISION, compute_dtype
+from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.prims import Strided, philox
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, product
@@ -207,7 +208,8 @@ class DefinitionWriter:
         def reduce(op: str, name: str) -> str:
             # nvFuser fills an operand's spare lanes with the identity, and fails if two reductions differ
             # in theirs. An op that changes nothing gives each an operand of its own.
-            if op != "sum" and self._mixes_reductions:
+            # It also keeps nvFuser from taking a sum for a matmul, which fails on computed operands.
+            if _is_outer_product(source) if op == "sum" else self._mixes_reductions:
                 name = self._fresh(f"fd.ops.mul({name}, {self._number(1, dtype)})")
             return self._reduced(op, name, source.rank, dims)
 
@@ -323,6 +325,11 @@ class DefinitionWriter:
             bits = self._op("where", by_number("eq", word, position), words[position], bits)
         fraction = self._cast(by_number("bitwise_right_shift", bits, 8), torch.float32)
         return self._op("mul", fraction, self._number(2.0**-24, torch.float32))
+
+
+def _is_outer_product(value: Value) -> bool:
+    factors = base_of(value, P.convert).made_by(P.mul)
+    return factors is not None and all(base_of(x, P.convert).made_by(P.broadcast) for x in factors.inputs)
 
 
 def _for_each_use(op: str, name: str, argument: object) -> str:

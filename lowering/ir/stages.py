@@ -31,6 +31,8 @@ class Context:
     scores_attention: Callable[[torch.device], bool] = lambda _: False
     # Whether some library runs an `attention` node from its window and lengths, with no matrix for them.
     takes_flags: Callable[[Node], bool] = lambda _: False
+    # Whether a stage that may not assume may still rely on generous bounds, which each call then checks.
+    may_bound: bool = False
     # Puts a line in the report, on a rewrite that users look for.
     tell: Callable[[str], None] = lambda _: None
 

@@ -3,9 +3,11 @@
 Query, key and value are (batch, head, position, channel); key and value may have fewer heads.
 `extras` names the operands that follow them: an additive "bias", and "key_lengths" and
 "query_lengths" as one int32 for each batch entry. Results past a query length are unspecified.
+With "document_starts" and "document_lengths", a query sees only its own document. The tokens of all rows
+are counted through, and the last start is their number. Spare documents start there too, and are empty.
 A last extra, "seed", may decide the dropout instead of torch's generator.
-`kernel` is the fused kernel that eager chose. Forward hands backward three opaque values: the
-log-sum-exp and the two parts of the dropout state.
+`kernel` is the fused kernel that eager chose, or that torch can run it with. Forward hands backward
+three opaque values: the log-sum-exp and the two parts of the dropout state.
 """
 
 from collections.abc import Sequence

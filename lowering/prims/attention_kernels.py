@@ -14,6 +14,8 @@ aten = torch.ops.aten
 _ALIGNMENT = 16
 # The `kernel` of attention for which eager has none, since it is written out with matmuls.
 WRITTEN_OUT = "written_out"
+# The `extras` of attention within documents.
+DOCUMENTS = ("document_starts", "document_lengths")
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -64,6 +66,10 @@ def _prepared(
     hidden = []
     if "key_lengths" in named:
         hidden.append(torch.arange(k.shape[2], device=q.device) >= named["key_lengths"].view(-1, 1, 1, 1))
+    if "document_starts" in named:
+        tokens = torch.arange(q.shape[0] * q.shape[2], device=q.device).view(q.shape[0], 1, -1, 1)
+        document = torch.bucketize(tokens, named["document_starts"], right=True)
+        hidden.append(document != document.mT)
     if window:
         hidden.append(q.new_ones((1, 1, q.shape[2], k.shape[2]), dtype=torch.bool).tril_(-window))
     for each in hidden:

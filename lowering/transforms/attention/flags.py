@@ -8,9 +8,9 @@ import torch
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Builder, Context, Copier, Node, Program, Rewriter, TensorType, Value
 from fusionbackend.lowering.ir.matching import Uses
-from fusionbackend.lowering.prims.attention_kernels import WRITTEN_OUT
-from fusionbackend.lowering.symbolic.arithmetic import maximum
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.prims.attention_kernels import DOCUMENTS, WRITTEN_OUT
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div, maximum, power_of_two
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.attention.hiding import all_of
 from fusionbackend.lowering.transforms.attention.masks import MaskProof, laid_out, prove_mask
@@ -20,6 +20,11 @@ _NOT_IN_CHECKS = (
     *(P.matmul, P.attention, P.scored_attention, P.convolution),
     *(P.seed, P.foreign, P.wait, P.call, P.branch),
 )
+# On packed documents cuDNN gains nothing over our own kernels up to this head size. Measured on an H200.
+_LARGEST_HEAD_WITHOUT_GAIN = 128
+# A ragged batch has room for one document for this many tokens. Each costs time, even if it stays empty.
+_TOKENS_FOR_A_DOCUMENT = 64
+_FEWEST_DOCUMENTS = 32
 
 
 class Flagger:
@@ -51,20 +56,40 @@ class Flagger:
             self._proofs[key] = prove_mask(*key)
         if (proof := self._proofs[key]) is None:
             return None
+        flags = {"causal": params["causal"] or proof.causal, "window": proof.window}
+        if proof.segments and not self._context.may_assume:
+            return self._in_documents(operands, proof, params | flags)
         extras = ("key_lengths",) * bool(proof.key_flags)
-        params = params | {
-            "extras": extras,
-            "causal": params["causal"] or proof.causal,
-            "window": proof.window,
-        }
+        params = params | {"extras": extras} | flags
         if has_rival and (extras or proof.window or params["kernel"] == WRITTEN_OUT):
-            lengths_type = TensorType(q.shape[:1], torch.int32, q.device)
-            stand_ins = [P.full(self._builder, 1, lengths_type) for _ in extras]
-            trial = self._builder.apply(P.attention, operands + stand_ins, params)[0].node
-            if not (trial and self._context.takes_flags(trial)):
+            stand_in = P.full(self._builder, 1, TensorType(q.shape[:1], torch.int32, q.device))
+            if not self._is_taken(operands + [stand_in] * len(extras), params):
                 return None
         lengths = self._key_lengths(proof, key[1])
         return None if lengths is None else self._builder.apply(P.attention, operands + lengths, params)
+
+    def _is_taken(self, operands: list[Value], params: dict[str, Any]) -> bool:
+        trial = self._builder.apply(P.attention, operands, params)[0].node
+        return bool(trial and self._context.takes_flags(trial))
+
+    def _in_documents(
+        self, operands: list[Value], proof: MaskProof, params: dict[str, Any]
+    ) -> Sequence[Value] | None:
+        q, (element, *others) = operands[0], proof.segments
+        is_plain = not (others or proof.key_flags or params["dropout"] or params["kernel"] == WRITTEN_OUT)
+        is_faster = hint(q.shape[3]) > _LARGEST_HEAD_WITHOUT_GAIN and hint(q.shape[2]) > 1
+        if not (self._context.may_bound and is_plain and is_faster) or self.is_costly(element.value):
+            return None
+        if (segments := laid_out(element.value, element.at, proof.axes[::3], q.shape[:3:2])) is None:
+            return None
+        extras, broken = _documents(P.convert(segments, torch.int64))
+        # Torch's kernels take documents only as a bias, and these lay their results out as cuDNN needs.
+        params = params | {"extras": DOCUMENTS, "kernel": "efficient" if q.device.type == "cuda" else "cpu"}
+        if not self._is_taken(operands + extras, params):
+            return None
+        for wrong in broken:
+            assume_none("documents", wrong)
+        return self._builder.apply(P.attention, operands + extras, params)
 
     def _key_lengths(self, proof: MaskProof, shape: Shape) -> list[Value] | None:
         """The operand, if any, that stands in for the mask's data. None if the mask has to stay."""
@@ -85,6 +110,24 @@ class Flagger:
         shortest = maximum(shape[2] - proof.window + 1, 1) if proof.window else 1
         assume_none("mask", P.ne(shown, P.lt(P.positions(shown, 1), lengths)) | P.lt(lengths, shortest))
         return [P.reshape(P.convert(lengths, torch.int32), shape=shape[:1])]
+
+
+def _documents(segments: Value) -> tuple[list[Value], list[Value]]:
+    """The runs of equal numbers in the rows, and where those are too many or a number may come back."""
+    length, tokens = segments.shape[1], segments.numel
+    room = power_of_two(ceil_div(tokens, _TOKENS_FOR_A_DOCUMENT), _FEWEST_DOCUMENTS)
+    before, after = (P.narrow(segments, 1, start, length - 1) for start in (0, 1))
+    is_first = P.reshape(P.pad(P.ne(before, after), 1, 1, 0, True), shape=(tokens,))
+    firsts = P.convert(is_first, torch.int64)
+    # All other tokens write to a spare place.
+    places = P.where(is_first, P.minimum(P.cumsum(firsts, dim=0) - 1, room + 1), room + 1)
+    positions = P.positions(firsts, 0)
+    starts = P.scatter(P.full_like(positions, tokens, (room + 2,)), positions, places, accumulate=False)
+    lengths = P.convert(P.narrow(starts, 0, 1, room) - P.narrow(starts, 0, 0, room), torch.int32)
+    return [P.narrow(starts, 0, 0, room + 1), lengths], [
+        P.gt(before, after),
+        P.gt(P.sum(firsts, dims=(0,)), room),
+    ]
 
 
 def flag_plain_scores(program: Program, context: Context) -> Program:

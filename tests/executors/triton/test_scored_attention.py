@@ -274,9 +274,10 @@ def test_backward_repeats_bit_for_bit():
 def test_what_a_mask_is_made_from_may_be_overwritten_before_backward(triton):
     q, k, v, doc, keep = operands(triton, 70)
     function, gradients = attend_with(MASKS["documents"]), []
-    for call in (triton.compile(function), function):
+    # Eager's cuDNN plan for these shapes may stem from another test, with other strides for the cotangent.
+    for call, dtype in ((triton.compile(function), HALF), (function, torch.float64)):
         reused = doc.clone()
-        out = call(q, k, v, reused, keep)
+        out = call(q.to(dtype), k.to(dtype), v.to(dtype), reused, keep)
         reused.zero_()
         gradients.append(torch.autograd.grad(out.square().sum(), (q, k, v)))
     torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)

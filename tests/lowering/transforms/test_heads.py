@@ -257,7 +257,7 @@ def test_float16_gradients_wait_for_the_scale_of_the_loss(native):
 def test_rows_that_a_slice_drops_give_no_gradient_whatever_they_hold(native, bad):
     def function(x, w, b, y, shift):
         z = (F.linear(x, w, b) + shift)[:, :-1]
-        return (z.abs().log() * z).sum(-1).mean() + entropy_of(z, y[:, 1:])
+        return (z.abs().sqrt() * z).sum(-1).mean() + entropy_of(z, y[:, 1:])
 
     shift = native.randn(2, 20, 1, grad=False)
     shift[:, -1] = bad

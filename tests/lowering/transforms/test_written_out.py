@@ -299,10 +299,12 @@ def test_it_takes_low_precision_enough_queries_and_an_executor():
 # From the user's code to the kernels
 
 
-def fused_launches():
-    """In each pass that has any."""
+def fused_launches(kernels=("scored_attention", "attention")):
+    """In each pass that has any. With cuDNN, plain scores are its work."""
     passes = (each for graph in fusionbackend.reports() for part in graph.subgraphs for each in part.passes)
-    counts = (sum(x.count for x in each.regions if x.name.startswith("scored_attention")) for each in passes)
+    counts = (
+        sum(x.count for x in each.regions if x.name.removesuffix("_backward") in kernels) for each in passes
+    )
     return [count for count in counts if count]
 
 
