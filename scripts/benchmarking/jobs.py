@@ -169,9 +169,12 @@ def _decode(tiny: bool) -> Problem:
     return Decode(model, torch.randint(model.config.vocab_size, (1, filled), device=DEVICE), 2 * filled)
 
 
-def _by_layer(tiny: bool) -> Problem:
-    """The model keeps its cache, so each layer is a graph of its own, up to Dynamo's limit of eight."""
-    return replace(WORKLOADS["llama-1b-padded"].problem(tiny), by_layer=True)
+def _by_layer(tiny: bool, cache: bool = True) -> Problem:
+    """With its cache, each layer is a graph of its own, up to Dynamo's limit of eight."""
+    problem = WORKLOADS["llama-1b-padded"].problem(tiny)
+    model: Any = problem.function
+    model.config.use_cache = cache
+    return replace(problem, by_layer=True)
 
 
 def _converted_by_torchao(tiny: bool) -> Problem:
@@ -194,6 +197,7 @@ JOBS = {
     "nanogpt": Job(_nanogpt),
     "nanogpt-flex": Job(partial(_nanogpt, flex=True)),
     "llama-1b-padded-layers": Job(_by_layer),
+    "llama-1b-no-cache-layers": Job(partial(_by_layer, cache=False)),
     "llama-8b-4l": Job(_LLAMA_8B.problem, peers=("inductor-torchao",)),
     "llama-8b-4l-torchao": Job(_converted_by_torchao, packages=("torchao",)),
     "convnext": Job(partial(_classifier, "convnext_tiny", _TINY_CONVNEXT), packages=("timm",)),
