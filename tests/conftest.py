@@ -69,6 +69,8 @@ def fresh(monkeypatch, kernel_cache, request):
     # Tests share compiled kernels. Passes are kept apart, since some tests put faults into the compiler.
     environment = Compilation.environment
     monkeypatch.setattr(Compilation, "environment", lambda self: [request.node.nodeid, *environment(self)])
+    # Threads that call a function compiled with `dynamic=False` at the same time can leave this off.
+    torch._dynamo.config.automatic_dynamic_shapes = True
     torch._dynamo.reset()
     fusionbackend.clear_reports()
     torch.manual_seed(0)

@@ -123,9 +123,9 @@ def _check_addresses(interpreter):
     def checking(name, pointer_position, mask_position):
         method = getattr(interpreter.InterpreterBuilder, name)
 
-        def checked(self, *args):
+        def checked(self, *args, **named):
             check(args[pointer_position], args[mask_position])
-            return method(self, *args)
+            return method(self, *args, **named)
 
         setattr(interpreter.InterpreterBuilder, name, checked)
 

@@ -38,7 +38,7 @@ def prepare(
     def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
         if node in owned and node.prim in P.SCORED_ATTENTION and "tiles" in node.params["extras"]:
             operands = with_channels_together(node, operands, dict(zip(program.inputs, input_strides)))
-            return with_lists(node, operands, tilings_for(node, shared_bytes))
+            return with_lists(node, operands, tilings_for(node, shared_bytes), processors)
         if node in owned and node.prim is P.scatter:
             if (copies := _copies_for(node)) > 1:
                 return [_scattered_over_copies(copies, *operands)]

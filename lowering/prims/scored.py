@@ -100,24 +100,30 @@ class ScoredAttention(Primitive):
         )
         gradients: list[Value | None] = [q, k, v, *[None] * (len(primal.inputs) - 3)]
         for position, share in zip(params["learned"], shares):
-            gradients[position - len(read)] = _summed_to(share, read[position])
+            gradients[position - len(read)] = summed_to(share, read[position])
         if sinks := named.get("sinks"):
             weight = P.exp_below(sinks, peak) / _divisor(total, params["is_safe"])
-            gradients[3 + extras.index("sinks")] = _summed_to(-weight * _row_sums(g, out, named), sinks)
+            gradients[3 + extras.index("sinks")] = summed_to(-weight * _row_sums(g, out, named), sinks)
         return gradients
 
 
 class ScoredAttentionBackward(Primitive):
-    """It gives the gradients of query, key and value, partial sums for the learned tensors, and scratch."""
+    """It gives the gradients of query, key and value, partial sums for the learned tensors, and scratch.
+
+    With `parts`, each head of the keys and values gets that many neighbouring heads of partial sums.
+    """
 
     kind = Kind.LIBRARY
     holds_programs = True
 
-    def infer(self, *given: TensorType, extras: Sequence[str], learned: Sequence[int], **_: Any) -> Any:
+    def infer(
+        self, *given: TensorType, extras: Sequence[str], learned: Sequence[int], parts: int = 1, **_: Any
+    ) -> list[TensorType]:
         named, read = Operands.of(given, extras, is_backward=True)
         q, k, v = (named[name] for name in "qkv")
         scratch = TensorType((*q.shape[:2], 3, q.shape[2]), torch.float32, q.device, opaque=True)
-        return [q, k, v, *(_share_type(read[position], q, k) for position in learned), scratch]
+        sums = (x.with_shape(P.replaced(x.shape, 1, x.shape[1] * parts)) for x in (k, v))
+        return [q, *sums, *(_share_type(read[position], q, k) for position in learned), scratch]
 
 
 def _share_type(learned: TensorType, q: TensorType, k: TensorType) -> TensorType:
@@ -207,7 +213,7 @@ def written_out(node: Node, given: Sequence[Value]) -> list[Value]:
         params["gradient"], [g_scores, *inputs]
     )
     sums = _sums_for_operands(g_products, weights * kept, g, q, k)
-    results = [_summed_to(x, like) for x, like in zip([*sums, *shares], node.outputs)]
+    results = [summed_to(x, like) for x, like in zip([*sums, *shares], node.outputs)]
     return [*results, peak]  # Nothing reads the scratch.
 
 
@@ -226,7 +232,7 @@ def flagged_gradients(node: Node, given: Sequence[Value]) -> list[Value]:
     weights, g_weights = P.exp_below(scores, peak) / total, _product(g, P.transpose(v))
     g_products = weights * (g_weights - P.sum(weights * g_weights, dims=(3,))) * params["scale"]
     sums = _sums_for_operands(g_products, weights, g, q, k)
-    return [_summed_to(x, like) for x, like in zip(sums, node.outputs)]
+    return [summed_to(x, like) for x, like in zip(sums, node.outputs)]
 
 
 def _sums_for_operands(g_products: Value, weights: Value, g: Value, q: Value, k: Value) -> list[Value]:
@@ -258,7 +264,7 @@ def _for_each_head(x: Value, heads: Any) -> Value:
     return P.restated_as(repeated, (batch, heads, *rest))
 
 
-def _summed_to(x: Value, like: Value) -> Value:
+def summed_to(x: Value, like: Value) -> Value:
     """The sum over the dimensions that `like` lacks, and over the heads that share one of its own."""
     wide, (batch, heads, *rest), groups = P.widen(x), x.shape, like.shape[1]
     if groups not in (1, heads):

@@ -80,6 +80,8 @@ class _BackwardPrinter(AttentionPrinter):
         """Past the edge the cotangent is zero, but what multiplies it may be anything."""
         name = self.tile_of(gradient)
         may_be_wild = any(term.op in ("load", "index") for term in reachable([gradient]))
+        # Descriptors give zeros there, where a slope may be infinite.
+        may_be_wild |= self.has_descriptors and at_hand(self.terms, "products") in reachable([gradient])
         # With so few rows to a program, the end of the last tile's scratch is never written.
         may_be_wild |= self.owns_keys and self.tiling.rows < TILE
         return f"tl.where(column_mask, {name}, 0.0)" if self.masks_columns and may_be_wild else name
@@ -102,9 +104,7 @@ class QueriesPrinter(_BackwardPrinter):
         self.load("q", named["q"], self.h, is_own=True)
         line(f"sums = {self.accumulator(named['q'])}")
         summed = self._start_shares(shares)
-        for variant, when in self.steps():
-            self.load("k", named["k"], self.g, is_own=False)
-            self.load("v", named["v"], self.g, is_own=False)
+        for variant, when in self.steps(self.g, k=named["k"], v=named["v"]):
             self.start_loads(variant)
             line("products, g_weights = fb.dot(q, k.T), fb.dot(g_out, v.T)")
             self._weights(variant, "[:, None]")
@@ -148,13 +148,11 @@ class KeysPrinter(_BackwardPrinter):
 
     def _print_sums(self, of_keys: bool, of_values: bool) -> None:
         named, line, shares = self.named, self.line, self._own_shares() if of_keys else {}
-        self.load("k", named["k"], self.g, is_own=True)
-        self.load("v", named["v"], self.g, is_own=True)
+        self.load("k", named["k"], self.key_head, is_own=True)
+        self.load("v", named["v"], self.key_head, is_own=True)
         line(f"key_sums, value_sums = {self.accumulator(named['k'])}, {self.accumulator(named['v'])}")
         summed = self._start_shares(shares)
-        for variant, when in self.steps():
-            self.load("q", named["q"], self.h, is_own=False)
-            self.load("g_out", named["cotangent"], self.h, is_own=False)
+        for variant, when in self.steps(self.h, q=named["q"], g_out=named["cotangent"]):
             for statistic in self._statistics:
                 line(f"{statistic} = tl.load({self._in_scratch(statistic, 'columns')})")
             self.start_loads(variant)

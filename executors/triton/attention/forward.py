@@ -23,9 +23,7 @@ class ForwardPrinter(AttentionPrinter):
         line(f"peak = tl.full([{self.tiling.rows}], {_LOWEST}, tl.float32)")
         line(f"total = tl.zeros([{self.tiling.rows}], tl.float32)")
         line(f"sums = {self.accumulator(out)}")
-        for variant, when in self.steps():
-            self.load("k", named["k"], self.g, is_own=False)
-            self.load("v", named["v"], self.g, is_own=False)
+        for variant, when in self.steps(self.g, k=named["k"], v=named["v"]):
             self.start_loads(variant)
             line("products = fb.dot(q, k.T)")
             line(f"scores = {self.tile_of(variant.score)}")

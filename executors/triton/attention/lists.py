@@ -3,37 +3,47 @@
 from collections.abc import Sequence
 
 from fusionbackend.executors.planning.placement import Placement
-from fusionbackend.executors.triton.attention.tiles import Tilings
+from fusionbackend.executors.triton.attention.tiles import Tilings, parts_of_group
 from fusionbackend.executors.triton.codegen.expressions import ExpressionPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import COLUMN, reachable
 from fusionbackend.executors.triton.codegen.values import Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
-from fusionbackend.lowering.prims.scored import FULL_TILE, TILE, Operands
-from fusionbackend.lowering.symbolic.arithmetic import delinearize, floor_div, linearize
-from fusionbackend.lowering.symbolic.sizes import index_symbol, product
+from fusionbackend.lowering.prims.scored import FULL_TILE, TILE, Operands, summed_to
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div, delinearize, floor_div, linearize
+from fusionbackend.lowering.symbolic.sizes import Size, hint, index_symbol, product
 
 _BLOCK = 256
 
 
-def with_lists(node: Node, given: Sequence[Value], tilings: Tilings) -> Sequence[Value]:
+def with_lists(node: Node, given: Sequence[Value], tilings: Tilings, processors: int) -> Sequence[Value]:
     """Layers with one mask share its lists, since equal nodes are made once."""
     is_backward = node.prim is P.scored_attention_backward
     named, read = Operands.of(given, node.params["extras"], is_backward)
     counts, by_query = named.pop("tiles"), tilings.queries if is_backward else tilings.forward
     lists = {"query_lists": P.tile_lists(counts, merged=max(by_query.rows // TILE, 1))}
+    params = {"parts": _parts(node, tilings, processors)} if is_backward else {}
     if is_backward:
-        by_key = P.transpose(_for_each_group(counts, named["k"]))
+        by_key = P.transpose(_for_each_group(counts, named["k"].shape[1] * params["parts"]))
         lists["key_lists"] = P.tile_lists(by_key, merged=max(tilings.keys.rows // TILE, 1))
     extras = (*(name for name in node.params["extras"] if name != "tiles"), *lists)
     operands = [*named.values(), *lists.values(), *read]
-    return counts.builder.apply(node.prim, operands, node.params | {"extras": extras})
+    results = counts.builder.apply(node.prim, operands, node.params | params | {"extras": extras})
+    return [x if x.shape == like.shape else summed_to(x, like) for x, like in zip(results, node.outputs)]
 
 
-def _for_each_group(counts: Value, k: Value) -> Value:
+def _parts(node: Node, tilings: Tilings, processors: int) -> int:
+    (batch, groups, keys, _), heads = node.outputs[1].shape, node.output.shape[1]
+    if node.params["learned"] or not (isinstance(heads, int) and isinstance(groups, int)):
+        return 1
+    programs = hint(batch * groups * ceil_div(keys, tilings.keys.rows))
+    return parts_of_group(heads // groups, programs, tilings, processors)
+
+
+def _for_each_group(counts: Value, groups: Size) -> Value:
     """Heads that share their keys share one list. A tile is full or empty only if it is for all of them."""
-    (batch, heads, *tiles), groups = counts.shape, k.shape[1]
+    batch, heads, *tiles = counts.shape
     if heads in (1, groups):
         return counts
     apart = P.restated_as(counts, (batch, groups, floor_div(heads, groups), *tiles))

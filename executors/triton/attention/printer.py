@@ -23,7 +23,7 @@ from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.prims.scored import TILE
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, floor_div, linearize
-from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, index_symbol
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, index_symbol, terms_of
 from fusionbackend.lowering.symbolic.strides import extent
 
 LOG2E = math.log2(math.e)
@@ -45,7 +45,7 @@ class AttentionPrinter(ExpressionPrinter):
     """A program owns some rows `x` of batch entry `b` and head `h`, and steps over columns `r`.
 
     Rows are queries and columns keys, or the other way round if it `owns_keys`. Then `g` is the head of the
-    keys, and `h` runs over the heads that share them.
+    keys, and `h` runs over the heads that share them, or over one of the node's `parts` of those.
     """
 
     owns_keys = False
@@ -57,11 +57,14 @@ class AttentionPrinter(ExpressionPrinter):
         self._placement, self._scratch = placement, scratch or {}
         self.named, self._read = P.scored_operands(node)
         self.batch, self.heads, self.queries, _ = self.named["q"].shape
-        _, self.key_heads, self.keys, _ = self.named["k"].shape
+        keys: Value = node.outputs[1] if self.owns_keys else self.named["k"]
+        _, self.key_heads, self.keys, _ = keys.shape
         self.group = floor_div(self.heads, self.key_heads)
-        self.rows, self.columns = (self.keys, self.queries) if self.owns_keys else (self.queries, self.keys)
+        self.rows: Size = self.keys if self.owns_keys else self.queries
+        self.columns: Size = self.queries if self.owns_keys else self.keys
         self.b, self.h = index_symbol("b", self.batch), index_symbol("h", self.heads)
         self.g = index_symbol("g", self.key_heads)
+        self.key_head = floor_div(self.g, node.params.get("parts", 1)) if self.owns_keys else self.g
         self.x, self.r = index_symbol(ROW, self.rows), index_symbol(COLUMN, self.columns)
         self.at = (self.b, self.h, *((self.r, self.x) if self.owns_keys else (self.x, self.r)))
         self._tile = index_symbol("tile", ceil_div(self.rows, tiling.rows))
@@ -73,6 +76,7 @@ class AttentionPrinter(ExpressionPrinter):
         self.full, self.mixed = self._variant(is_full=True), self._variant(is_full=False)
         self.is_moderate = is_moderate(self.mixed.score)
         self._term_count = 0
+        self._described: set[str] = set()
 
     def _variant(self, is_full: bool) -> Variant:
         reader = ScoreTerms(self._memory, is_full, self.named["q"].dtype)
@@ -119,8 +123,10 @@ class AttentionPrinter(ExpressionPrinter):
         self.line("full, seen = tl.load(listed), tl.load(listed + 1)")
         return self.batch * heads * tiles
 
-    def steps(self) -> Iterator[tuple[Variant, str | None]]:
-        """Print the loops. For the body of each it yields the scores, and when the mask applies."""
+    def steps(self, head: Size, **operands: Value) -> Iterator[tuple[Variant, str | None]]:
+        """Print the loops, which load the `operands`. For each it yields the scores, and when to mask."""
+        for name, value in operands.items():
+            self._describe(name, value)
         parts = TILE // self.tiling.step
         repeats = self.grouped(parts * (self.group if self.owns_keys else 1))
         differ = (self.full.score, self.full.factor) != (self.mixed.score, self.mixed.factor)
@@ -138,14 +144,40 @@ class AttentionPrinter(ExpressionPrinter):
             with self.loop(f"tl.range({first} * {repeats}, {last} * {repeats}{stages})"):
                 part = f" + start % {parts} * {self.tiling.step}" if parts > 1 else ""
                 self.line("column_tile = ahead.to(INDEX)")
-                self.line(f"columns = column_tile * {TILE}{part} + tl.arange(0, {self.tiling.step})")
+                self.line(f"first = column_tile * {TILE}{part}")
+                self.line(f"columns = first + tl.arange(0, {self.tiling.step})")
                 self.line(f"ahead = tl.load(listed + 2 + (start + 1) // {repeats})")
                 self.line(f"{COLUMN} = columns[None, :]")
                 self.line(f"column_mask = {COLUMN} < {self.index(self.columns)}")
                 if self.owns_keys:
                     group = self.grouped(self.group)
                     self.line(f"h = g * {group} + start // {parts} % {group}")
+                for name, value in operands.items():
+                    self._load_step(name, value, head)
                 yield variant, when
+
+    def _describe(self, name: str, value: Value) -> None:
+        _, (shape, strides, start) = self.layout(value)
+        steps = [start, *(stride for stride, length in zip(strides[:3], shape) if length != 1)]
+        is_aligned = all(factor % 8 == 0 for step in steps for _, factor in terms_of(step))
+        if not (self.tiling.has_descriptors and is_aligned and strides[3] == 1 and 0 not in steps[1:]):
+            return
+        self.has_descriptors = True
+        self._described.add(name)
+        apart = [8 if length == 1 else stride for stride, length in zip(strides[1:3], shape[1:3])]
+        sizes, spacing = (", ".join(map(self.index, each)) for each in (shape[1:], (*apart, 1)))
+        first, block = self.pointer(value, (self.b, 0, 0, 0)), [1, self.tiling.step, padded(hint(shape[3]))]
+        with self.block("if DESCRIPTORS"):
+            self.line(f"{name}_tiles = tl.make_tensor_descriptor({first}, [{sizes}], [{spacing}], {block})")
+
+    def _load_step(self, name: str, value: Value, head: Size) -> None:
+        if name not in self._described:
+            self.load(name, value, head, is_own=False)
+            return
+        with self.block("if DESCRIPTORS"):
+            self.line(f"{name} = fb.tile({name}_tiles, {self.index(head)}, first)")
+        with self.block("else"):
+            self.load(name, value, head, is_own=False)
 
     def start_loads(self, variant: Variant) -> None:
         """What the score reads can be on its way while the products are made."""

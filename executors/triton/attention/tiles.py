@@ -6,6 +6,7 @@ import torch
 
 # Cards with less shared memory for a block than Hopper's 227 KiB get the small tiles.
 ROOMY = 200 << 10
+_PROGRAMS_FOR_A_PROCESSOR = 3
 
 
 class Tiling(NamedTuple):
@@ -18,6 +19,8 @@ class Tiling(NamedTuple):
     stages: int
     # A limit for each thread, which lets more programs share a processor.
     registers: int | None = None
+    # Whether the loop's tiles come by descriptors. Each program takes microseconds to set those up.
+    has_descriptors: bool = False
 
 
 class Tilings(NamedTuple):
@@ -35,7 +38,10 @@ _LARGE = {
     ),
     128: Tilings(Tiling(64, 64, False, 4, 3), Tiling(64, 32, True, 4, 3), Tiling(64, 32, False, 4, 3)),
     256: Tilings(
-        Tiling(128, 64, True, 8, 2), Tiling(128, 32, False, 8, 3), Tiling(128, 32, False, 8, 3), True
+        Tiling(128, 64, True, 8, 2, has_descriptors=True),
+        Tiling(128, 32, False, 8, 3, has_descriptors=True),
+        Tiling(128, 32, False, 8, 3, has_descriptors=True),
+        True,
     ),
 }
 # By the bytes of a head. These fit in 99 KiB, and are not tuned.
@@ -62,3 +68,12 @@ def tilings(channels: int, dtype: torch.dtype, shared_bytes: int) -> Tilings:
     if shared_bytes < ROOMY:
         return _SMALL[max(padded(channels) * 2, 128)]
     return _LARGE[max(padded(channels), 64)]
+
+
+def parts_of_group(group: int, programs: int, tilings: Tilings, processors: int) -> int:
+    """Over how many programs to spread the heads that share their keys.
+
+    With few programs for each processor, the one with the longest list runs on when the others are done.
+    """
+    enough = _PROGRAMS_FOR_A_PROCESSOR * processors // (1 + tilings.splits_keys)
+    return next(n for n in range(1, group + 1) if group % n == 0 and (n == group or n * programs >= enough))

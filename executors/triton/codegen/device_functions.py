@@ -90,3 +90,10 @@ def dot_onto(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if not _ON_GPU:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, sums, input_precision="tf32x3") if a.dtype == tl.float32 else tl.dot(a, b, sums)
+
+
+@triton.jit
+def tile(tiles: tl.tensor_descriptor, head: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """Some positions of one head. Those past the end are zeros."""
+    block = tiles.load([head.to(tl.int32), first.to(tl.int32), 0])
+    return block.reshape(block.shape[1], block.shape[2])

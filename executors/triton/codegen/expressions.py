@@ -52,6 +52,7 @@ class ExpressionPrinter:
         # Constants that are passed, so that kernels which differ only in them are compiled once.
         self.numbers: dict[tuple[str, int], str] = {}
         self.aligned_sizes: dict[Atom, None] = {}
+        self.has_descriptors = False
         self._count = 0
         self._depth = 1
 
@@ -81,9 +82,8 @@ class ExpressionPrinter:
         ]
         aligned = [atom for atom in self.aligned_sizes if atom in self.sizes]
         alignment_sizes = tuple(map(self.sizes.__getitem__, aligned))
-        code = KernelCode(
-            tuple(parameters), "\n".join(self.lines), warps, alignment_sizes, vectorised, stages, registers
-        )
+        settings = (vectorised, stages, registers, self.has_descriptors)
+        code = KernelCode(tuple(parameters), "\n".join(self.lines), warps, alignment_sizes, *settings)
         sizes: list[Size] = list(map(of_atom, self.sizes))
         numbers = [number for _, number in self.numbers]
         arguments = list(self.pointers), [*sizes, *numbers], list(self.host_scalars)

@@ -28,11 +28,14 @@ class KernelCode:
     stages: int | None
     # The most that each thread may use.
     registers: int | None = None
+    # Whether it asks `DESCRIPTORS`, which says that its pointers are aligned and the card can copy tiles.
+    has_descriptors: bool = False
 
     def text(self, name: str) -> str:
         names = ", ".join(name for name, _ in self.parameters)
         stages = f", STAGES: tl.constexpr = {self.stages}" if self.stages else ""
-        return f"@triton.jit\ndef {name}({names}, INDEX: tl.constexpr{stages}):\n{self.body}\n"
+        descriptors = ", DESCRIPTORS: tl.constexpr = False" * self.has_descriptors
+        return f"@triton.jit\ndef {name}({names}, INDEX: tl.constexpr{stages}{descriptors}):\n{self.body}\n"
 
 
 @dataclass

@@ -10,6 +10,8 @@ from typing import Any
 from fusionbackend.executors.runtime.plan import load_source
 from fusionbackend.executors.triton.codegen.source import KernelCode
 
+# The first cards that copy tiles by descriptors.
+_HOPPER = 90
 _OPTIONS = {
     # Fusing a multiply into an add rounds differently from eager, and from the same value recomputed.
     "enable_fp_fusion": False,
@@ -75,6 +77,8 @@ def compile_kernel(
     def build(hints: dict[Any, Any]) -> Any:
         for stages in range(code.stages or 1, 0, -1):
             constants = {"INDEX": index_type(wide)} | ({"STAGES": stages} if code.stages else {})
+            if code.has_descriptors:
+                constants["DESCRIPTORS"] = capability >= _HOPPER and bool(hints) and not unaligned
             source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
             options = {**_OPTIONS, "num_warps": code.warps, "maxnreg": code.registers, "num_stages": stages}
             compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)

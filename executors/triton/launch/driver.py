@@ -34,19 +34,21 @@ class Binary(NamedTuple):
     name: str
     warps: int
     shared_bytes: int
+    # The global memory in which each program keeps its descriptors.
+    scratch_bytes: int
 
 
 class LoadedKernel:
     def __init__(self, binary: Binary, device_index: int, types: Sequence[str]) -> None:
-        cubin, name, warps, shared_bytes = binary
+        cubin, name, warps, shared_bytes, self.scratch_bytes = binary
         self._device_index = device_index
         self._function = cuda_driver.load_function(cubin, name, device_index, shared_bytes)
         self._threads = warps * _WARP_SIZE
         self._shared_bytes = shared_bytes
         self._launch = cuda_driver.api().cuLaunchKernel
-        # Triton appends pointers to scratch memory, which these kernels never use: they get zeros.
+        # Triton appends a pointer to scratch memory, and others for its profiler, which get zeros.
         self._pack = struct.Struct(
-            "<" + "".join("d" if t == "fp64" else "q" for t in types) + "32x"
+            "<" + "".join("d" if t == "fp64" else "q" for t in types) + "q24x"
         ).pack_into
 
     def launch(self, stream: int, programs: int, arguments: Sequence[float]) -> None:

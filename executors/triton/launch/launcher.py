@@ -56,8 +56,11 @@ class Launcher:
         scalars: Sequence[float] = (),
         traits: Traits | None = None,
     ) -> None:
+        constants = {"INDEX": compiler.index_type((traits or self._traits)[0])}
+        if self._code.has_descriptors:
+            constants["DESCRIPTORS"] = not any(tensor.data_ptr() & 15 for tensor in tensors)
         if programs:
-            self._function[(programs,)](*tensors, *scalars, compiler.index_type((traits or self._traits)[0]))
+            self._function[(programs,)](*tensors, *scalars, **constants)
 
 
 class GpuLauncher(Launcher):
@@ -75,7 +78,8 @@ class GpuLauncher(Launcher):
         key = repr(("kernel", compiler.version(), capability, limit, self._name, self._code, variant))
         if (binary := self._cache.get(key)) is None:
             compiled = compiler.compile_kernel(self._function, self._code, capability, *variant, limit)
-            binary = Binary(compiled.kernel, compiled.name, self._code.warps, compiled.metadata.shared)
+            needs = (compiled.metadata.shared, compiled.metadata.global_scratch_size)
+            binary = Binary(compiled.kernel, compiled.name, self._code.warps, *needs)
             self._cache.put(key, binary)
         return binary
 
@@ -99,7 +103,11 @@ class GpuLauncher(Launcher):
             with compiler.without_tritons_cache():
                 self.prepare(*variant)
             kernel = self._loaded[variant]
-        kernel.launch(stream, programs, (*addresses, *scalars))
+        if kernel.scratch_bytes:
+            scratch = torch.empty(programs * kernel.scratch_bytes, dtype=torch.uint8, device=self._device)
+            kernel.launch(stream, programs, (*addresses, *scalars, scratch.data_ptr()))
+        else:
+            kernel.launch(stream, programs, (*addresses, *scalars, 0))
 
 
 _launchers: dict[tuple[KernelCode, torch.device, Traits], Launcher] = {}

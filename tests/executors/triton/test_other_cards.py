@@ -132,3 +132,4 @@ def test_attention_fits_each_cards_shared_memory(triton, monkeypatch, kernel_cac
     ptx, _ = compile_for(capability, jobs, kernel_cache)
     assert ["wgmma" in text for text in ptx] == [capability == 90] * 3
     assert all("mma" in text and "cp.async" in text for text in ptx)
+    assert ["cp.async.bulk.tensor" in text for text in ptx] == [(capability, head) == (90, 256)] * 3

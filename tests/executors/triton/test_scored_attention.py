@@ -12,6 +12,7 @@ import fusionbackend
 from fusionbackend.executors import EXECUTORS, compile_pass
 from fusionbackend.executors.triton import rewrites
 from fusionbackend.executors.triton.attention.regions import AttentionRegion
+from fusionbackend.executors.triton.executor import TritonExecutor, _Card
 from fusionbackend.executors.triton.launch import launcher
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.prims.scored import FULL_TILE
@@ -87,6 +88,35 @@ def test_head_sizes(triton, head):
     arguments = operands(triton, 130, head, torch.bfloat16, heads=(1, 1, 1))
     triton.check_accuracy(attend_with(MASKS["documents"]), *arguments)
     assert regions()
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["descriptors", "unaligned"])
+def test_a_large_head_whose_slope_is_infinite_at_zero(triton, sources, offset):
+    def attend(q, k, v):
+        scores = q @ k.mT / 16
+        return (scores * scores.abs().sqrt()).softmax(-1) @ v
+
+    flat = (triton.randn(70 * 192 + 1, dtype=HALF, grad=False).abs() + 0.1 for _ in "qkv")
+    given = (x[offset : offset + 70 * 192].view(1, 1, 70, 192).requires_grad_() for x in flat)
+    triton.check_accuracy(attend, *given)
+    assert sum(source.count("make_tensor_descriptor") for source in sources) == 8
+
+
+@pytest.mark.parametrize(("processors", "parts"), [(1, 1), (8, 2), (132, 4)])
+def test_heads_that_share_keys_are_spread_over_programs_if_those_are_few(
+    triton, monkeypatch, processors, parts
+):
+    monkeypatch.setattr(TritonExecutor, "_card", lambda *_: _Card(processors, 99 << 10))
+    seen, generate = [], AttentionRegion.generate
+    monkeypatch.setattr(
+        AttentionRegion, "generate", lambda x, *args: seen.extend(x.roots) or generate(x, *args)
+    )
+
+    def mask(i, j, doc, keep):
+        return j <= i + 40 * torch.arange(8, device=i.device).view(1, -1, 1, 1)
+
+    triton.check_accuracy(attend_with(mask), *operands(triton, heads=(8, 2, 2)))
+    assert [node.params["parts"] for node in seen if node.prim is P.scored_attention_backward] == [parts]
 
 
 @pytest.mark.gpu
