@@ -177,7 +177,7 @@ class Executor(abc.ABC):
 
     def picoseconds(self, region: Region, moved_bytes: Size) -> Size:
         """A rough GPU time. Arithmetic bounds the regions that multiply matrices, and memory the rest."""
-        time = arithmetic_picoseconds(region.roots[0])
+        time = total(map(arithmetic_picoseconds, region.roots))
         return floor_div(moved_bytes, BYTES_PER_PICOSECOND) if time == 0 else time
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
@@ -191,6 +191,10 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def region(self, root: Node, placement: Placement) -> Region:
         """The region that fills one node's buffers."""
+
+    def absorb(self, regions: list[Region], placement: Placement) -> list[Region]:
+        """Once all regions are fused, take work of other executors into its own where that is faster."""
+        return regions
 
     def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
         """Make its regions ready to emit, and return those that failed.

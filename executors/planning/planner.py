@@ -94,6 +94,9 @@ def compile_pass(
     placement = _place(program, input_strides, owners)
     placement.allow_updates(updates or {})
     regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
+    regions, _ = _live_regions(regions, placement)
+    for executor in executors:
+        regions = executor.absorb(regions, placement)
     regions, needed = _live_regions(regions, placement)
 
     def by_later_executors(

@@ -19,12 +19,15 @@ from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel, Root
 from fusionbackend.executors.triton.launch import compiler
 from fusionbackend.executors.triton.launch.launcher import Launcher, launcher_for
+from fusionbackend.executors.triton.products.regions import ProductKernel, with_products
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.symbolic.sizes import Shape
 
 # Earlier cards have neither the products nor the approximate instructions that the attention kernels use.
 _AMPERE = (8, 0)
+# The only cards on which the generated matmul has been measured against cuBLAS.
+_HOPPER = (9, 0)
 
 
 class _Card(NamedTuple):
@@ -32,6 +35,7 @@ class _Card(NamedTuple):
 
     processors: int = 132
     shared_bytes: int = 227 << 10
+    capability: tuple[int, int] = _HOPPER
 
 
 class TritonExecutor(Executor):
@@ -57,7 +61,7 @@ class TritonExecutor(Executor):
         if gpu is None or not torch.cuda.is_available():
             return _Card()
         card: Any = torch.cuda.get_device_properties(gpu)
-        return _Card(card.multi_processor_count, card.shared_memory_per_block_optin)
+        return _Card(card.multi_processor_count, card.shared_memory_per_block_optin, (card.major, card.minor))
 
     def scores_attention(self, device: torch.device) -> bool:
         is_recent = device.type != "cuda" or torch.cuda.get_device_capability(device) >= _AMPERE
@@ -82,15 +86,20 @@ class TritonExecutor(Executor):
         return node.prim not in attention.PRIMITIVES
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
-        return rewrites.prepare(program, input_strides, owned, *self._card(program))
+        card = self._card(program)
+        return rewrites.prepare(program, input_strides, owned, card.processors, card.shared_bytes)
 
     def region(self, root: Node, placement: Placement) -> Region:
         if root.prim in attention.PRIMITIVES:
             return AttentionRegion(self, root, placement)
         return Kernel(self, [Root(root, placement)])
 
+    def absorb(self, regions: list[Region], placement: Placement) -> list[Region]:
+        card = self._card(placement.program)
+        return with_products(regions, placement, card.processors) if card.capability == _HOPPER else regions
+
     def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
-        ours = [region for region in regions if isinstance(region, Kernel | AttentionRegion)]
+        ours = [region for region in regions if isinstance(region, Kernel | ProductKernel | AttentionRegion)]
         if not ours:
             return {}
         card = self._card(ours[0].placement.program)
@@ -118,9 +127,9 @@ class TritonExecutor(Executor):
         return failures
 
     def _generate(
-        self, region: Kernel | AttentionRegion, needed: Collection[Value], card: _Card
+        self, region: Kernel | ProductKernel | AttentionRegion, needed: Collection[Value], card: _Card
     ) -> list[tuple[Launcher, KernelSource]]:
-        if isinstance(region, Kernel):
+        if not isinstance(region, AttentionRegion):
             region.generate(needed, card.processors)
             region.launcher = self.launcher(region.generated, region.device)
             return [(region.launcher, region.generated)]

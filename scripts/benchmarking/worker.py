@@ -24,8 +24,8 @@ ON_GPU = DEVICE == "cuda"
 # The first pattern that matches a kernel's name gives its kind.
 KERNEL_KINDS = {
     "fused": r"^(fused|triton_)|nvfuser_",
-    "attention": r"sdpa|flash|fmha|attention|cudnn",
-    "matmul": r"gemm|gemv|nvjet|cutlass|cublas|splitKreduce",
+    "attention": r"^(?!matmul_).*(sdpa|flash|fmha|attention|cudnn|^tile_)",
+    "matmul": r"^matmul_|gemm|gemv|nvjet|cutlass|cublas|splitKreduce",
     "other": r"",
 }
 _PROFILED_STEPS = 3

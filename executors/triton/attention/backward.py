@@ -6,9 +6,9 @@ The kernel for the queries runs first, and leaves in scratch what the one for th
 import torch
 
 from fusionbackend.executors.triton.attention.printer import LOG2E, AttentionPrinter, Variant
-from fusionbackend.executors.triton.attention.scores import at_hand, factored
+from fusionbackend.executors.triton.attention.scores import factored
 from fusionbackend.executors.triton.codegen.source import KernelSource
-from fusionbackend.executors.triton.codegen.terms import Term, reachable
+from fusionbackend.executors.triton.codegen.terms import Term, at_hand, reachable
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.prims.scored import TILE

@@ -9,7 +9,6 @@ from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.attention.scores import (
     ScoreTerms,
     TileReader,
-    at_hand,
     conjuncts,
     is_moderate,
     positively_factored,
@@ -17,7 +16,7 @@ from fusionbackend.executors.triton.attention.scores import (
 from fusionbackend.executors.triton.attention.tiles import Tiling, padded
 from fusionbackend.executors.triton.codegen.expressions import ExpressionPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
-from fusionbackend.executors.triton.codegen.terms import COLUMN, ROW, Term, reachable
+from fusionbackend.executors.triton.codegen.terms import COLUMN, ROW, Term, at_hand, reachable
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from fusionbackend.executors.planning.placement import Placement
-from fusionbackend.executors.triton.codegen.terms import Term, Terms, reachable
+from fusionbackend.executors.triton.codegen.terms import Term, reachable
 from fusionbackend.executors.triton.codegen.values import Guards, Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Program, Value
@@ -135,10 +135,3 @@ def is_moderate(score: Term) -> bool:
             if is_large or term.op == "load" or not huge.isdisjoint(term.args):
                 huge.add(term)
     return score not in huge
-
-
-def at_hand(terms: Terms, name: str) -> Term:
-    """A tile that the kernel holds in the variable `name`."""
-    tile = terms.make("tile", (), torch.float32, name)
-    tile.on_rows = tile.on_columns = True
-    return tile

@@ -6,7 +6,8 @@ import torch
 
 # Cards with less shared memory for a block than Hopper's 227 KiB get the small tiles.
 ROOMY = 200 << 10
-_PROGRAMS_FOR_A_PROCESSOR = 3
+# With fewer rounds of programs than this, the one with the longest list runs on when the others are done.
+_FEWEST_ROUNDS = 4
 
 
 class Tiling(NamedTuple):
@@ -29,14 +30,21 @@ class Tilings(NamedTuple):
     keys: Tiling
     # Whether the sums for keys and for values need a program each, as both do not fit in registers.
     splits_keys: bool = False
+    # How many programs for the keys share a processor.
+    resident: int = 1
 
 
 # By head size. Measured on an H100.
 _LARGE = {
     64: Tilings(
-        Tiling(64, 64, False, 4, 3, 128), Tiling(64, 64, False, 4, 3, 168), Tiling(64, 32, True, 4, 3, 168)
+        Tiling(64, 64, False, 4, 3, 128),
+        Tiling(64, 64, False, 4, 3, 168),
+        Tiling(64, 32, True, 4, 3, 168),
+        resident=3,
     ),
-    128: Tilings(Tiling(64, 64, False, 4, 3), Tiling(64, 32, True, 4, 3), Tiling(64, 32, False, 4, 3)),
+    128: Tilings(
+        Tiling(64, 64, False, 4, 3), Tiling(64, 32, True, 4, 3), Tiling(64, 32, False, 4, 3), resident=2
+    ),
     256: Tilings(
         Tiling(128, 64, True, 8, 2, has_descriptors=True),
         Tiling(128, 32, False, 8, 3, has_descriptors=True),
@@ -71,9 +79,6 @@ def tilings(channels: int, dtype: torch.dtype, shared_bytes: int) -> Tilings:
 
 
 def parts_of_group(group: int, programs: int, tilings: Tilings, processors: int) -> int:
-    """Over how many programs to spread the heads that share their keys.
-
-    With few programs for each processor, the one with the longest list runs on when the others are done.
-    """
-    enough = _PROGRAMS_FOR_A_PROCESSOR * processors // (1 + tilings.splits_keys)
+    """Over how many programs to spread the heads that share their keys."""
+    enough = _FEWEST_ROUNDS * tilings.resident * processors // (1 + tilings.splits_keys)
     return next(n for n in range(1, group + 1) if group % n == 0 and (n == group or n * programs >= enough))

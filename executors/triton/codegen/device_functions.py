@@ -97,3 +97,71 @@ def tile(tiles: tl.tensor_descriptor, head: tl.tensor, first: tl.tensor) -> tl.t
     """Some positions of one head. Those past the end are zeros."""
     block = tiles.load([head.to(tl.int32), first.to(tl.int32), 0])
     return block.reshape(block.shape[1], block.shape[2])
+
+
+@triton.jit
+def matrix(
+    first: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    step: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    described: tl.constexpr,
+) -> tl.tensor_descriptor:
+    """What `read` takes tiles of: a descriptor, or else the plain facts."""
+    if described:
+        tiles = tl.make_tensor_descriptor(first, [rows, columns], [step, 1], [height, width])
+    else:
+        tiles = first, rows, columns, step
+    return tiles
+
+
+@triton.jit
+def read(
+    tiles: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    described: tl.constexpr,
+) -> tl.tensor:
+    """Elements past an edge are zeros."""
+    if described:
+        block = tiles.load([tl.cast(row, tl.int32), tl.cast(column, tl.int32)])
+    else:
+        first, rows, columns, step = tiles
+        down, across = row + tl.arange(0, height)[:, None], column + tl.arange(0, width)[None, :]
+        block = tl.load(first + down.to(tl.int64) * step + across, (down < rows) & (across < columns), 0.0)
+    return block
+
+
+@triton.jit
+def prefetch(
+    first: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    step: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """Start a tile on its way into the L2 cache, whose lines have 1,024 bits."""
+    if _ON_GPU:
+        line: tl.constexpr = 1024 // max(first.dtype.element_ty.primitive_bitwidth, 8)
+        down = tl.minimum(row + tl.arange(0, height)[:, None], rows - 1)
+        across = tl.minimum(column + line * tl.arange(0, width // line)[None, :], columns - 1)
+        places = (first + down.to(tl.int64) * step + across).to(tl.int64, bitcast=True)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], tl.int32, False, 1)
+
+
+@triton.jit
+def parts(x: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    """Its columns in `count` blocks, a power of two."""
+    if count == 1:
+        blocks = (x,)
+    else:
+        left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+        blocks = parts(left, count // 2) + parts(right, count // 2)
+    return blocks

@@ -168,3 +168,10 @@ def reachable(roots: Iterable[Term], known: Iterable[Term] = ()) -> list[Term]:
             found.append(term)
             pending += term.args
     return sorted(found, key=lambda term: term.serial)
+
+
+def at_hand(terms: Terms, name: str) -> Term:
+    """A tile that the kernel holds in the variable `name`."""
+    tile = terms.make("tile", (), torch.float32, name)
+    tile.on_rows = tile.on_columns = True
+    return tile

@@ -102,7 +102,7 @@ def test_a_large_head_whose_slope_is_infinite_at_zero(triton, sources, offset):
     assert sum(source.count("make_tensor_descriptor") for source in sources) == 8
 
 
-@pytest.mark.parametrize(("processors", "parts"), [(1, 1), (8, 2), (132, 4)])
+@pytest.mark.parametrize(("processors", "parts"), [(1, 1), (6, 2), (132, 4)])
 def test_heads_that_share_keys_are_spread_over_programs_if_those_are_few(
     triton, monkeypatch, processors, parts
 ):
