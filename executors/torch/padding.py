@@ -10,7 +10,7 @@ from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import chain_to, operand_of, unstretched
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 
-_MULTIPLE = 8
+ALIGNED_LENGTH = 8
 # The copies pay only if each element then takes part in this many products.
 _LEAST_REUSE = 256
 
@@ -50,7 +50,7 @@ def _might_gain(node: Node) -> bool:
 
 
 def _shortfall(size: object) -> int:
-    return -size % _MULTIPLE if isinstance(size, int) else 0
+    return -size % ALIGNED_LENGTH if isinstance(size, int) else 0
 
 
 def _padded_addend(x: Value, rows: int, columns: int) -> Value:

@@ -49,7 +49,7 @@ class Kernel(Region):
         self.fixed_domain = next((member.domain for member in members if member.domain), None)
         self.domain = self.fixed_domain or Domain(1, members[0].count)
         own = set(self.writes)
-        self.reads = {buffer: None for buffer, _ in self.loads(self.domain) if buffer not in own}
+        self.reads = {buffer: None for buffer, _ in self._loads(self.domain) if buffer not in own}
         scatters = (root for root in self.roots if root.prim is P.scatter)
         self.reads.update((self.placement.buffer_of(root.inputs[0]), None) for root in scatters)
 
@@ -65,7 +65,7 @@ class Kernel(Region):
     def source(self) -> str | None:
         return self.generated.code.text(self.name) if hasattr(self, "generated") else None
 
-    def loads(self, domain: Domain) -> dict[tuple[Value, Size], None]:
+    def _loads(self, domain: Domain) -> dict[tuple[Value, Size], None]:
         return {load: None for member in self.members for load in member.alone_in(domain).loads}
 
     def merged(self, later: Region) -> tuple[Region, int] | str:
@@ -87,7 +87,7 @@ class Kernel(Region):
             return sum(min(buffer.likely_bytes, reach * buffer.dtype.itemsize) for buffer, _ in accesses)
 
         stores = {store.buffer: store for m in self.members for store in m.alone_in(domain).stores}
-        ours, theirs = self.loads(domain), later.loads(domain)
+        ours, theirs = self._loads(domain), later._loads(domain)
         handed_over = [(buffer, offset) for buffer, offset in theirs if buffer in stores]
         if any((stores[buffer].mode, stores[buffer].offset) != ("store", at) for buffer, at in handed_over):
             return "the consumer reads elements that other threads compute"
@@ -96,11 +96,6 @@ class Kernel(Region):
         if not (is_worth_it or (self._only_totals and later._only_totals)):
             return "they share too little"
         return shared + size(handed_over)
-
-    def hands_over_in_place(self, domain: Domain) -> bool:
-        """Whether in this domain too, each root reads the others' results where they are computed."""
-        stores = {x.buffer: x.offset for member in self.members for x in member.alone_in(domain).stores}
-        return all(stores.get(buffer, offset) == offset for buffer, offset in self.loads(domain))
 
     @property
     def _only_totals(self) -> bool:
@@ -139,7 +134,7 @@ class Kernel(Region):
         for value in results:
             if scatter := value.made_by(P.scatter):
                 home = self.placement.buffer_of(scatter.inputs[0])
-                is_read = any(buffer is home for buffer, _ in self.loads(self.domain))
+                is_read = any(buffer is home for buffer, _ in self._loads(self.domain))
                 writer.start_from(value, scatter.inputs[0], may_overwrite=not is_read)
             elif not any(writer.take_over(value, source) for source in self._overwritable.get(value, ())):
                 writer.allocate(value)

@@ -69,10 +69,6 @@ class Body(Values):
         self._row = 0 if domain.rows == 1 else index_symbol(ROW, domain.rows)
         self._column = 0 if domain.columns == 1 else index_symbol(COLUMN, domain.columns)
 
-    @property
-    def coordinates(self) -> tuple[Size, Size]:
-        return self._row, self._column
-
     def add_root(self, root: Node) -> None:
         """Compute a root's buffers. Later roots read them from registers, so must use its coordinates."""
         self.nodes[root] = None

@@ -137,26 +137,6 @@ def read(
 
 
 @triton.jit
-def prefetch(
-    first: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    step: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    height: tl.constexpr,
-    width: tl.constexpr,
-) -> None:
-    """Start a tile on its way into the L2 cache, whose lines have 1,024 bits."""
-    if _ON_GPU:
-        line: tl.constexpr = 1024 // max(first.dtype.element_ty.primitive_bitwidth, 8)
-        down = tl.minimum(row + tl.arange(0, height)[:, None], rows - 1)
-        across = tl.minimum(column + line * tl.arange(0, width // line)[None, :], columns - 1)
-        places = (first + down.to(tl.int64) * step + across).to(tl.int64, bitcast=True)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], tl.int32, False, 1)
-
-
-@triton.jit
 def parts(x: tl.tensor, count: tl.constexpr) -> tl.tuple:
     """Its columns in `count` blocks, a power of two."""
     if count == 1:

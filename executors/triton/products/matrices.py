@@ -56,10 +56,3 @@ class Product(NamedTuple):
         if out.lies_in_rows:
             return Product(node, left, right, out, False)
         return Product(node, right.turned, left.turned, out.turned, True)
-
-
-class Columns(NamedTuple):
-    """As many columns of a product as a kernel's domain has. A kernel keeps one tile of sums for each."""
-
-    product: Product
-    start: int

@@ -1,8 +1,8 @@
-"""Joins library matmuls with the elementwise kernel that reads them."""
+"""Joins a library matmul with the elementwise kernel that reads it."""
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
@@ -10,20 +10,19 @@ from fusionbackend.executors.interface import Region
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.executor import TorchCall
+from fusionbackend.executors.torch.padding import ALIGNED_LENGTH
 from fusionbackend.executors.triton.codegen.body import Domain
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.launch.launcher import Launcher
-from fusionbackend.executors.triton.products import tiles
-from fusionbackend.executors.triton.products.epilogue import Epilogue, as_matrix
-from fusionbackend.executors.triton.products.matrices import Columns, Product
+from fusionbackend.executors.triton.products import choice
+from fusionbackend.executors.triton.products.epilogue import Epilogue
+from fusionbackend.executors.triton.products.matrices import Product
 from fusionbackend.executors.triton.products.printer import ProductPrinter
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.symbolic.arithmetic import exact_quotient
-from fusionbackend.lowering.symbolic.sizes import depends_on_data, hint
-from fusionbackend.lowering.symbolic.strides import tile_exactly
+from fusionbackend.lowering.symbolic.sizes import Size, depends_on_data, hint
 
 # A matmul is put off by at most this many steps, since its operands stay alive meanwhile.
 _FURTHEST = 6
@@ -33,18 +32,14 @@ class ProductKernel(Region):
     launcher: Launcher
     generated: KernelSource
 
-    def __init__(
-        self, kernel: Kernel, body: Epilogue, columns: Sequence[Columns], tiling: tiles.Tiling
-    ) -> None:
+    def __init__(self, matmul: Region, kernel: Kernel, body: Epilogue) -> None:
         self.executor, self.placement, self.device = kernel.executor, kernel.placement, kernel.device
         self.name = kernel.name.replace("fused", "matmul", 1)
-        self._body, self._columns, self._tiling = body, columns, tiling
-        self.products = list(dict.fromkeys(each.product.node for each in columns))
-        self.roots = [*self.products, *kernel.roots]
-        operands = (self.placement.buffer_of(x) for node in self.products for x in node.inputs)
-        self.reads = {x: None for x in (*operands, *kernel.reads) if x not in self.writes}
+        self.roots = [*matmul.roots, *kernel.roots]
+        self.reads = {x: None for x in (*matmul.reads, *kernel.reads) if x not in matmul.writes}
+        self._body = body
 
-    @functools.cached_property
+    @property
     def nodes(self) -> Sequence[Node]:
         return list(self._body.nodes)
 
@@ -53,7 +48,7 @@ class ProductKernel(Region):
         return self.generated.code.text(self.name) if hasattr(self, "generated") else None
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
-        self.generated = ProductPrinter(self._body, self._columns, self._tiling).print(self.name, processors)
+        self.generated = ProductPrinter(self._body).print(self.name, processors)
 
     def emit(self, writer: FunctionWriter) -> None:
         results = [value for value in self.writes if value in self.generated.buffers]
@@ -67,70 +62,53 @@ def with_products(regions: Sequence[Region], placement: Placement, processors: i
     readers.update(map(placement.buffer_of, placement.program.outputs))
     steps: list[Region] = []
     for region in regions:
-        joined = _joined(region, steps, readers, processors) if isinstance(region, Kernel) else None
-        if joined:
-            recent = steps[-_FURTHEST:]
-            steps[-_FURTHEST:] = [step for step in recent if step.roots[0] not in joined.products]
-        steps.append(joined or region)
+        steps.append(region)
+        if not isinstance(region, Kernel) or region.fixed_domain or region.roots[0].prim is P.scatter:
+            continue
+        for distance in _matmuls_that_can_wait(steps):
+            matmul = steps[-distance]
+            body = _epilogue(Product.of(matmul.roots[0], placement), region, readers)
+            if body and choice.is_faster(body, _bytes_apart(region, body), processors):
+                steps[-1] = ProductKernel(matmul, region, body)
+                del steps[-distance]
+                break
     return steps
 
 
-def _joined(
-    kernel: Kernel, steps: Sequence[Region], readers: Counter[Value], processors: int
-) -> ProductKernel | None:
-    if kernel.fixed_domain or kernel.roots[0].prim is P.scatter:
+def _matmuls_that_can_wait(steps: Sequence[Region]) -> Iterator[int]:
+    """How far back each lies, of those that the last step is the first to read."""
+    unread = set(steps[-1].reads)
+    for distance in range(2, min(_FURTHEST, len(steps)) + 1):
+        step, node = steps[-distance], steps[-distance].roots[0]
+        if isinstance(step, TorchCall) and node.prim is P.matmul and node.output in unread:
+            sizes = (*node.inputs[0].shape, node.output.shape[-1])
+            is_plain = len(sizes) == 3 and not depends_on_data(sizes) and {0, 1}.isdisjoint(sizes)
+            if is_plain and node.inputs[0].dtype in LOW_PRECISION:
+                yield distance
+        unread.difference_update(step.reads)
+
+
+def _epilogue(product: Product, kernel: Kernel, readers: Counter[Value]) -> Epilogue | None:
+    if not (product.left.is_describable and product.right.is_describable):
         return None
-    products = list(_products_before(kernel, steps))
-    for first in products:
-        rows = first.out.layout.shape[0]
-        if not isinstance(width := exact_quotient(kernel.members[0].count, rows), int) or width == 1:
-            continue
-        domain, columns = Domain(rows, width), list[Columns]()
-        for product in (first, *(x for x in products if x is not first and x.left == first.left)):
-            found = _columns_read(kernel, domain, product, is_whole=readers[product.node.output] > 1)
-            columns += found if len(columns) + len(found) <= tiles.MOST_COLUMNS else []
-        if not columns or not kernel.hands_over_in_place(domain):
-            continue
-        body = Epilogue(kernel.placement, domain, columns, kernel.roots)
+    for domain in _domains(product, kernel.domain.columns, is_only_reader=readers[product.out.buffer] == 1):
+        body = Epilogue(kernel.placement, domain, product, kernel.roots)
         body.stores = [x for x in body.stores if readers[x.buffer] > (x.buffer in kernel.reads)]
-        if body.stores and (tiling := tiles.choose(body, columns, processors)):
-            return ProductKernel(kernel, body, columns, tiling)
+        if body.is_local:
+            return body
     return None
 
 
-def _products_before(kernel: Kernel, steps: Sequence[Region]) -> Iterator[Product]:
-    """Those that could wait for the kernel, latest first."""
-    read_between: set[Value] = set()
-    for step in reversed(steps[-_FURTHEST:]):
-        node = step.roots[0]
-        is_ready = isinstance(step, TorchCall) and node.output in {*kernel.reads} - read_between
-        if (
-            is_ready
-            and node.prim is P.matmul
-            and node.output.rank == 2
-            and node.inputs[0].dtype in LOW_PRECISION
-        ):
-            product = Product.of(node, kernel.placement)
-            sizes = (*node.inputs[0].shape, node.output.shape[1])
-            is_plain = not depends_on_data(sizes) and {0, 1}.isdisjoint(sizes)
-            if is_plain and product.left.is_describable and product.right.is_describable:
-                yield product
-        read_between.update(step.reads)
+def _domains(product: Product, count: Size, is_only_reader: bool) -> Iterator[Domain]:
+    """Those of `count` elements. The only reader of a product may leave out its padding."""
+    rows, columns = product.out.layout.shape
+    for cuts in itertools.product(range(ALIGNED_LENGTH if is_only_reader else 1), repeat=2):
+        domain = Domain(rows - cuts[0], columns - cuts[1])
+        if domain.rows * domain.columns == count and min(map(hint, domain)) > 1:
+            yield domain
 
 
-def _columns_read(kernel: Kernel, domain: Domain, product: Product, is_whole: bool) -> list[Columns]:
-    """Nothing, unless the kernel reads each element in its own row, a fixed number of columns along."""
-    (_, length), strides, _ = product.out.layout
-    body, starts = kernel.members[0].alone_in(domain), []
-    for buffer, offset in kernel.loads(domain):
-        if buffer is product.node.output:
-            matrix = as_matrix(body, buffer, offset)
-            if matrix is None or matrix.layout.strides != strides or not isinstance(length, int):
-                return []
-            start = matrix.layout.offset
-            if not isinstance(start, int) or not 0 <= start <= length - hint(domain.columns) or start % 8:
-                return []
-            starts.append(start)
-    if is_whole and not tile_exactly(((start, domain.columns) for start in starts), length):
-        return []
-    return [Columns(product, start) for start in sorted(starts)]
+def _bytes_apart(kernel: Kernel, body: Epilogue) -> int:
+    stored = (store.buffer for store in body.stores if store.buffer in kernel.writes)
+    reach = hint(kernel.domain.columns)
+    return sum(min(x.likely_bytes, reach * x.dtype.itemsize) for x in (*kernel.reads, *stored))

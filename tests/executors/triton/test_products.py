@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
 from fusionbackend.executors.triton.executor import TritonExecutor, _Card
-from fusionbackend.executors.triton.products import tiles
+from fusionbackend.executors.triton.products import choice
 from fusionbackend.executors.triton.products.regions import ProductKernel
 from fusionbackend.lowering.transforms import siblings
 
@@ -35,7 +35,7 @@ STEPS = [
 def always(monkeypatch):
     """Whatever the cost model says. With few processors, each program takes several tiles."""
     card = TritonExecutor._card
-    monkeypatch.setattr(tiles, "is_faster", lambda *_: True)
+    monkeypatch.setattr(choice, "is_faster", lambda *_: True)
     monkeypatch.setattr(
         TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=2, capability=(9, 0))
     )
@@ -169,7 +169,7 @@ def test_cuda_graphs_replay_it(always):
 
 @pytest.mark.gpu
 def test_a_result_beyond_32_bit_indices(monkeypatch):
-    monkeypatch.setattr(tiles, "is_faster", lambda *_: True)
+    monkeypatch.setattr(choice, "is_faster", lambda *_: True)
     a, b = GPU.randn(66000, 64, dtype=HALF, grad=False), GPU.randn(64, 32776, dtype=HALF, grad=False)
     out = GPU.compile(lambda a, b: (a @ b).relu())(a, b)
     assert out.numel() > 2**31

@@ -86,7 +86,7 @@ def test_a_mask_whose_expression_is_known_is_never_built(triton, masking, launch
 @pytest.mark.parametrize("head", [8, 40, 128, 256])
 def test_head_sizes(triton, head):
     arguments = operands(triton, 130, head, torch.bfloat16, heads=(1, 1, 1))
-    triton.check_accuracy(attend_with(MASKS["documents"]), *arguments)
+    triton.check_accuracy(attend_with(MASKS["documents"]), *arguments, executors="triton")
     assert regions()
 
 
@@ -124,7 +124,7 @@ def test_heads_that_share_keys_are_spread_over_programs_if_those_are_few(
 @pytest.mark.parametrize("head", [32, 64, 80, 128, 256])
 @pytest.mark.parametrize("length", [512, 777])
 def test_long_rows_on_tensor_cores(dtype, head, length):
-    target = Target("cuda", "cudnn,triton")
+    target = Target("cuda", "triton")
     target.check_accuracy(attend_with(MASKS["documents"]), *operands(target, length, head, dtype, (4, 2, 2)))
     assert regions()
 
