@@ -153,5 +153,6 @@ def test_the_operator_check_passes_over_unwritten_elements_only(dtype):
         _compare(op, sample, [torch.tensor([400, 5], dtype=dtype)], eager, torch.float32)
 
 
-def test_the_attention_benchmark_says_that_it_needs_a_gpu():
-    assert "it needs a CUDA GPU" in run_python(SCRIPTS / "attention.py", expect=2, CUDA_VISIBLE_DEVICES="")
+@pytest.mark.parametrize("script", ["attention.py", "matmuls.py"])
+def test_a_benchmark_of_kernels_says_that_it_needs_a_gpu(script):
+    assert "it needs a CUDA GPU" in run_python(SCRIPTS / script, expect=2, CUDA_VISIBLE_DEVICES="")

@@ -18,6 +18,7 @@ from fusionbackend.runtime.compiled_program import Source
 from fusionbackend.runtime.expectations import InputCheck
 from fusionbackend.runtime.speculation import Speculation
 from fusionbackend.runtime.stand_ins import with_history_of
+from fusionbackend.runtime.summaries import forget_summaries
 from fusionbackend.splitter import Fallback, Subgraph
 
 
@@ -87,6 +88,8 @@ class CompiledSubgraph:
 
 
 def _write_back(write: WriteBack, target: torch.Tensor, new: torch.Tensor) -> None:
+    if not write.changes_version:
+        forget_summaries(target)
     is_in_place = not new.requires_grad and new.data_ptr() == target.data_ptr() and new.numel()
     if not is_in_place:
         with torch.set_grad_enabled(write.with_grad):

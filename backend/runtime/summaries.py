@@ -30,6 +30,11 @@ class _Entry:
 _entries = WeakIdKeyDictionary()
 
 
+def forget_summaries(mask: torch.Tensor) -> None:
+    """For a write that its version counter misses."""
+    _entries.pop(mask, None)
+
+
 class SharedSummary:
     """A summary serves each layer once.
 

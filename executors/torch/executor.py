@@ -16,7 +16,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Update, Value
 from fusionbackend.lowering.ir.rewriting import Rewriter, rewrite
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.prims.scored import counted_by_sums, written_out
+from fusionbackend.lowering.prims.unfused_attention import counted_by_sums, written_out
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import with_strides
 

@@ -14,7 +14,7 @@ from fusionbackend.lowering.ir import Builder, Node, Program, Value
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.ir.rewriting import Copier, rewrite
 from fusionbackend.lowering.prims.attention_kernels import WRITTEN_OUT
-from fusionbackend.lowering.prims.scored import flagged_gradients, written_out
+from fusionbackend.lowering.prims.unfused_attention import flagged_gradients, written_out
 from fusionbackend.lowering.unsupported import Unsupported
 
 

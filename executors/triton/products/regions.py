@@ -101,9 +101,11 @@ def _epilogue(product: Product, kernel: Kernel, readers: Counter[Value]) -> Epil
 
 def _domains(product: Product, count: Size, is_only_reader: bool) -> Iterator[Domain]:
     """Those of `count` elements. The only reader of a product may leave out its padding."""
-    rows, columns = product.out.layout.shape
-    for cuts in itertools.product(range(ALIGNED_LENGTH if is_only_reader else 1), repeat=2):
-        domain = Domain(rows - cuts[0], columns - cuts[1])
+
+    def choices(size: Size) -> Sequence[Size]:
+        return range(size, size - ALIGNED_LENGTH, -1) if is_only_reader and isinstance(size, int) else [size]
+
+    for domain in itertools.starmap(Domain, itertools.product(*map(choices, product.out.layout.shape))):
         if domain.rows * domain.columns == count and min(map(hint, domain)) > 1:
             yield domain
 

@@ -11,7 +11,7 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.dtypes import compute_dtype
 from fusionbackend.lowering.ir.matching import base_of
-from fusionbackend.lowering.transforms.attention.masks import hiding_level
+from fusionbackend.lowering.transforms.attention.masks import before_padding, hiding_level
 
 _SAME_VALUES = (P.convert, P.copy, P.stop_gradient, P.overwrite)
 # How far up a bias is searched for a number that hides.
@@ -117,9 +117,7 @@ class Unmasking:
 
 def may_hide(bias: Value) -> bool:
     """Whether a bias is made with a number that hides, or else is given, so that it could hold one."""
-    origin = base_of(bias, Kind.VIEW, *_SAME_VALUES)
-    if padding := origin.made_by(P.splice):
-        origin = base_of(padding.inputs[1], Kind.VIEW, *_SAME_VALUES)
+    origin = before_padding(bias, Kind.VIEW, *_SAME_VALUES)
     return (origin.node is None and origin.rank > 1) or _has_hiding_number(bias)
 
 

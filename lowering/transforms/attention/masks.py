@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Node, Origin, Value
+from fusionbackend.lowering.ir import Kind, Node, Origin, Primitive, Value
 from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.prims.elements import ElementWalker
 from fusionbackend.lowering.symbolic.arithmetic import comparison_margin, linear_form, nonnegative, within
@@ -215,11 +215,15 @@ def hiding_level(dtype: torch.dtype, origin: Origin | None = None) -> float:
     return max(_BEYOND_ANY_SCORE, torch.finfo(dtype).min)
 
 
+def before_padding(bias: Value, *through: Primitive | Kind) -> Value:
+    """What a bias is made from by these. Torch may have padded it, to align its rows."""
+    source = base_of(bias, *through)
+    padding = source.made_by(P.splice)
+    return base_of(padding.inputs[1], *through) if padding else source
+
+
 def _level_of(bias: Value) -> float:
-    source = base_of(bias)
-    if padding := source.made_by(P.splice):
-        source = base_of(padding.inputs[1])
-    choice = source.made_by(P.where)
+    choice = before_padding(bias, Kind.VIEW).made_by(P.where)
     return hiding_level(bias.dtype, choice.origin if choice else None)
 
 

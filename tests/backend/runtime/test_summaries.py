@@ -100,3 +100,14 @@ def test_a_summary_goes_with_its_mask(stack, summaries):
     through(compiled, x, mask.clone())
     gc.collect()
     assert [summary() for summary in summaries] == [None]
+
+
+def test_a_compiled_write_through_data_between_layers_is_seen(triton, stack):
+    layers, compiled, x, mask = stack
+    turn = lambda own: own.data.copy_(own.mT.clone()).any()  # noqa: E731
+
+    def run(layers, turn):
+        own = mask.clone()
+        return through(layers, x, own, lambda: turn(own))
+
+    assert_alike(run(compiled, triton.compile(turn, fullgraph=False, strict=False)), run(layers, turn))

@@ -12,7 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from fusionbackend.executors.triton.attention.regions import AttentionRegion
+from fusionbackend.executors.triton.executor import TritonExecutor, _Card
 from fusionbackend.executors.triton.kernel import Kernel
+from fusionbackend.executors.triton.products import choice
+from fusionbackend.executors.triton.products.regions import ProductKernel
 
 COMPILE = """
 import json, pickle, sys
@@ -133,3 +136,21 @@ def test_attention_fits_each_cards_shared_memory(triton, monkeypatch, kernel_cac
     assert ["wgmma" in text for text in ptx] == [capability == 90] * 3
     assert all("mma" in text and "cp.async" in text for text in ptx)
     assert ["cp.async.bulk.tensor" in text for text in ptx] == [(capability, head) == (90, 256)] * 3
+
+
+def test_a_generated_matmul_copies_by_descriptors_on_hopper(triton, monkeypatch, kernel_cache):
+    jobs, generate = [], ProductKernel.generate
+
+    def note(self, *args):
+        generate(self, *args)
+        jobs.append((self.name, self.generated.code, self.generated.likely_traits()))
+
+    monkeypatch.setattr(ProductKernel, "generate", note)
+    monkeypatch.setattr(choice, "is_faster", lambda *_: True)
+    monkeypatch.setattr(TritonExecutor, "_card", lambda *_: _Card())
+    a, b = (triton.randn(*shape, dtype=torch.bfloat16, grad=False) for shape in ((70, 128), (64, 128)))
+    triton.compile(lambda a, b: (a @ b.T).relu())(a, b)
+    (ptx,), _ = compile_for(90, jobs, kernel_cache)
+    assert all(
+        word in ptx for word in ("wgmma.mma_async.sync.aligned.m64n256k16", "cp.async.bulk.tensor", ".v4.b32")
+    )

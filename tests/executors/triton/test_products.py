@@ -6,12 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Target
+from ir_programs import build, half
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
+from fusionbackend.executors import TorchExecutor, compile_pass
+from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.triton.executor import TritonExecutor, _Card
 from fusionbackend.executors.triton.products import choice
 from fusionbackend.executors.triton.products.regions import ProductKernel
+from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.transforms import siblings
 
 HALF = torch.bfloat16
@@ -135,6 +139,33 @@ def test_what_a_tile_cannot_do_alone_stays_with_the_library(triton, always, func
     triton.check_accuracy(function, *(triton.randn(72, 72, dtype=HALF, grad=False) for _ in "ab"))
     (forward,) = fusionbackend.reports()[0].subgraphs[0].passes
     assert ("torch", "matmul") in [(x.executor, x.name) for x in forward.regions]
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "sizes", "is_chosen"),
+    [
+        (lambda z, x: P.maximum(z, 0) * x, (16384, 768, 3072), True),
+        (lambda z, x: P.tanh(z) * x, (16384, 768, 3072), False),
+        (lambda z, x: z + P.flip(x, dims=(1,)), (16384, 768, 3072), False),
+        (lambda z, x: z + x, (4352, 4096, 1024), False),
+        (lambda z, x: z + x, (16384, 16, 3072), False),
+    ],
+    ids=["light", "heavy", "not vectorised", "an idle last round", "short sums"],
+)
+def test_the_cost_model_takes_light_epilogues_that_fill_the_card(
+    triton, monkeypatch, epilogue, sizes, is_chosen
+):
+    monkeypatch.setattr(TritonExecutor, "_card", lambda *_: _Card())
+    monkeypatch.setattr(TritonExecutor, "compile", lambda *_: {})
+    monkeypatch.setattr(FunctionWriter, "write", lambda *_: None)
+    (rows, depth, columns), device = sizes, torch.empty(0, device=triton.device).device
+    shapes = [(rows, depth), (depth, columns), (rows, columns)]
+    program = build(lambda a, b, x: epilogue(P.matmul(a, b), x), *(half(*x, device=device) for x in shapes))
+    executors = [TritonExecutor(None), TorchExecutor(None)]
+    compiled = compile_pass("trial", program, [(width, 1) for _, width in shapes], executors, pytest.fail)
+    assert [isinstance(x, ProductKernel) for x in compiled.regions] == (
+        [True] if is_chosen else [False, False]
+    )
 
 
 def test_a_card_that_has_not_been_measured_keeps_the_library(triton, always, monkeypatch):

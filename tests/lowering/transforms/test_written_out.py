@@ -18,7 +18,7 @@ from fusionbackend.lowering.aten.gradients import with_gradient
 from fusionbackend.lowering.aten.reductions import first_extreme
 from fusionbackend.lowering.ir import Context, Origin, Recompute, Scope, rewrite
 from fusionbackend.lowering.ir.verify import verify
-from fusionbackend.lowering.prims.scored import written_out
+from fusionbackend.lowering.prims.unfused_attention import written_out
 from fusionbackend.lowering.symbolic.sizes import symbol
 from fusionbackend.lowering.transforms.written_attention.written_out import fuse_written_out_attention
 
