@@ -41,10 +41,12 @@ def _products(node: Node) -> Size:
         return node.output.numel * node.inputs[0].shape[-1]
     if node.prim is P.write_rows:
         return node.inputs[1].numel * node.output.shape[1]
-    if node.prim is P.grouped_matmul:
+    if node.prim in (P.grouped_matmul, P.listed_matmul):
         return node.output.numel * node.inputs[0].shape[1]
     if node.prim is P.grouped_outer:
         return node.inputs[0].numel * node.inputs[1].shape[1]
+    if node.prim is P.listed_outer:
+        return node.inputs[5 if node.params["picked"] == 0 else 0].shape[0] * product(node.output.shape[1:])
     if node.prim is P.convolution:
         return node.output.numel * product(node.inputs[1].shape[1:])
     if node.prim in P.ATTENTION:

@@ -171,6 +171,14 @@ class Executor(abc.ABC):
         """Whether it runs `scored_attention` there without storing the scores."""
         return False
 
+    def multiplies_thin(self, device: torch.device) -> bool:
+        """Whether it runs `thin_product` there without a float32 copy of the large factor."""
+        return False
+
+    def unstored_operands(self, node: Node) -> Sequence[Value]:
+        """Those of a library's node that it will compute as it loads them, so that none is worth saving."""
+        return []
+
     def fuses_node(self, node: Node) -> bool:
         """`fuses`, for one node that it has claimed."""
         return self.fuses

@@ -15,6 +15,8 @@ import fusionbackend  # noqa: E402
 from fusionbackend import extend  # noqa: E402
 from fusionbackend.compiling.compilation import Compilation  # noqa: E402
 from fusionbackend.executors import EXECUTORS  # noqa: E402
+from fusionbackend.executors.triton.executor import TritonExecutor  # noqa: E402
+from fusionbackend.executors.triton.products import choice  # noqa: E402
 from fusionbackend.lowering.aten.registry import LOWERINGS, REGISTERED  # noqa: E402
 from fusionbackend.lowering.ir import PRIMITIVES  # noqa: E402
 
@@ -98,9 +100,26 @@ def native(request):
     return request.param
 
 
+@pytest.fixture(params=[CPU_TRITON])
+def interpreted(request):
+    """For a failed assertion in a kernel, after which a process could not use its GPU again."""
+    return request.param
+
+
 @pytest.fixture
 def cpu():
     return Target("cpu", "torch")
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Generate every matmul that can be. With few processors, each program takes several tiles."""
+    card = TritonExecutor._card
+    monkeypatch.setattr(choice, "is_faster", lambda *_: True)
+    monkeypatch.setattr(choice, "_LEAST_WEIGHT", 0)
+    monkeypatch.setattr(
+        TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=2, forms=~choice.Form(0))
+    )
 
 
 @pytest.fixture

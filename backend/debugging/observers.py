@@ -102,7 +102,10 @@ class RegionChecker(Observer):
                 x.dtype in LOW_PRECISION for node in region.nodes for x in (*node.inputs, node.output)
             )
             for value, got, want in zip(compiled.results[index], results, expected):
-                if value.made_by(P.strip_sums):  # Only their total is specified.
+                if value.node and value.node.prim in (
+                    P.strip_sums,
+                    P.partial_products,
+                ):  # Only their total is specified.
                     got, want = got.sum(0), want.sum(0)
                 if not _is_close(got, want, 0.03 if is_coarse else 1e-3):
                     self.first_wrong = region

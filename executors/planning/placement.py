@@ -9,6 +9,7 @@ from fusionbackend.executors.interface import Layouts
 from fusionbackend.executors.planning import layouts
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses, chain_to
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
@@ -36,6 +37,13 @@ def unrolled_length(node: Node, strides: Shape) -> int | None:
     innermost = [dim for dim in memory_order(source.shape, strides) if source.shape[dim] != 1][-1:]
     limit = 4 if set(innermost) <= set(dims) else 16
     return length if isinstance(length, int) and length <= limit else None
+
+
+def _widens(node: Node) -> bool:
+    """Whether it is a cast whose operand is computed, and takes fewer bytes to store."""
+    source = node.inputs[0].node if node.prim is P.convert else None
+    is_computed = source is not None and source.prim.kind is Kind.POINTWISE
+    return is_computed and node.inputs[0].dtype in LOW_PRECISION and node.output.dtype.itemsize > 2
 
 
 @dataclass(frozen=True)
@@ -217,10 +225,14 @@ class Placement:
             elif node.prim is not P.copy:
                 expression = self._expression(node, repeats, expressions)
                 value = node.output
-                if self._is_worth_storing(value, expression, consumers[value], stretch[value]):
-                    self._require(value)
-                else:
+                if not self._is_worth_storing(value, expression, consumers[value], stretch[value]):
                     expressions.update(dict.fromkeys(node.outputs, expression))
+                elif _widens(node) and node.inputs[0] in expressions:
+                    del expressions[node.inputs[0]]
+                    self._require(node.inputs[0])
+                    expressions[value] = self._expression(node, repeats, expressions)
+                else:
+                    self._require(value)
 
     def _expression(self, node: Node, repeats: int, known: dict[Value, _Expression]) -> _Expression:
         work = {id(node)}

@@ -53,11 +53,11 @@ def stored_values(
 ) -> set[Value]:
     """The values that would get a buffer if all that can be fused were, and the last resort ran the rest."""
     layouts = executors[-1].layouts
-    return set(
-        Placement(
-            program, input_strides, lambda x: x.prim.kind is not Kind.LIBRARY, lambda _: layouts
-        ).buffers
+    placement = Placement(
+        program, input_strides, lambda x: x.prim.kind is not Kind.LIBRARY, lambda _: layouts
     )
+    unstored = (x for node in program.nodes for each in executors for x in each.unstored_operands(node))
+    return set(placement.buffers).difference(unstored)
 
 
 def compile_pass(

@@ -14,15 +14,17 @@ from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.launch import compiler
 from fusionbackend.executors.triton.launch.launcher import Launcher
+from fusionbackend.executors.triton.products.vectors import VectorKernel
 from fusionbackend.executors.tuning import timing
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.symbolic.sizes import hint
 
+Tunable = Kernel | VectorKernel
 LauncherOf = Callable[[KernelSource, torch.device], Launcher]
 
 
-def tune(kernels: Sequence[Kernel], launcher_of: LauncherOf, cache: Cache) -> dict[Region, float]:
+def tune(kernels: Sequence[Tunable], launcher_of: LauncherOf, cache: Cache) -> dict[Region, float]:
     """Give each kernel its best schedule, and return their times in microseconds."""
     # A scatter's time depends on its indices, which are not known here.
     keys = {kernel: _key(kernel) for kernel in kernels if kernel.roots[0].prim is not P.scatter}
@@ -49,7 +51,7 @@ def tune(kernels: Sequence[Kernel], launcher_of: LauncherOf, cache: Cache) -> di
     return {kernel: choices[key][1] for kernel, key in keys.items()}
 
 
-def _key(kernel: Kernel) -> str:
+def _key(kernel: Tunable) -> str:
     source = kernel.generated
     sizes = [hint(size) for size in (source.programs, *source.extents)]
     card = torch.cuda.get_device_name(kernel.device)
@@ -62,7 +64,7 @@ def _without_assertions(source: KernelSource) -> KernelSource:
     return dataclasses.replace(source, code=dataclasses.replace(source.code, body="\n".join(lines)))
 
 
-def _fastest(kernel: Kernel, trials: dict[int, tuple[KernelSource, Launcher]]) -> tuple[int, float]:
+def _fastest(kernel: Tunable, trials: dict[int, tuple[KernelSource, Launcher]]) -> tuple[int, float]:
     buffers, stream = kernel.placement.buffers, torch_internals.current_raw_stream(kernel.device.index)
     tensors = {value: timing.sample_of(value, buffers[value] or ()) for value in kernel.generated.buffers}
     times = {}

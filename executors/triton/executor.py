@@ -19,15 +19,25 @@ from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel, Root
 from fusionbackend.executors.triton.launch import compiler
 from fusionbackend.executors.triton.launch.launcher import Launcher, launcher_for
+from fusionbackend.executors.triton.products import choice, groups
+from fusionbackend.executors.triton.products.choice import Form
+from fusionbackend.executors.triton.products.grouped import OuterKernel
 from fusionbackend.executors.triton.products.regions import ProductKernel, with_products
+from fusionbackend.executors.triton.products.skeleton import Skeleton
+from fusionbackend.executors.triton.products.thin import ThinKernel
+from fusionbackend.executors.triton.products.vectors import VectorKernel, with_vector_products
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.symbolic.sizes import Shape, depends_on_data
 
 # Earlier cards have neither the products nor the approximate instructions that the attention kernels use.
 _AMPERE = (8, 0)
-# The only cards on which the generated matmul has been measured against cuBLAS.
-_HOPPER = (9, 0)
+_SKELETONS = {
+    P.partial_products: ThinKernel,
+    P.listed_matmul: ProductKernel.grouped,
+    P.listed_outer: OuterKernel,
+}
 
 
 class _Card(NamedTuple):
@@ -35,7 +45,8 @@ class _Card(NamedTuple):
 
     processors: int = 132
     shared_bytes: int = 227 << 10
-    capability: tuple[int, int] = _HOPPER
+    # The generated matmuls to use.
+    forms: Form = ~Form(0)
 
 
 class TritonExecutor(Executor):
@@ -55,13 +66,33 @@ class TritonExecutor(Executor):
     def _device_type(self) -> str:
         return "cpu" if "TRITON_INTERPRET" in os.environ and compiler.is_interpreting() else "cuda"
 
-    def _card(self, program: Program) -> _Card:
-        values = [*program.inputs, *(node.output for node in program.nodes)]
-        gpu = next((value.device for value in values if value.device.type == "cuda"), None)
-        if gpu is None or not torch.cuda.is_available():
+    def _card(self, device: torch.device | None) -> _Card:
+        if device is None or device.type != "cuda" or not torch.cuda.is_available():
             return _Card()
-        card: Any = torch.cuda.get_device_properties(gpu)
-        return _Card(card.multi_processor_count, card.shared_memory_per_block_optin, (card.major, card.minor))
+        card: Any = torch.cuda.get_device_properties(device)
+        forms = choice.MEASURED.get((card.major, card.minor), Form(0))
+        return _Card(card.multi_processor_count, card.shared_memory_per_block_optin, forms)
+
+    def _card_for(self, program: Program) -> _Card:
+        values = [*program.inputs, *(node.output for node in program.nodes)]
+        return self._card(next((value.device for value in values if value.device.type == "cuda"), None))
+
+    def _generates(self, form: Form, device: torch.device) -> bool:
+        return device.type == self._device_type and form in self._card(device).forms
+
+    def multiplies_thin(self, device: torch.device) -> bool:
+        return self._generates(Form.THIN, device)
+
+    def _multiplies_groups(self, node: Node) -> bool:
+        if node.prim not in (P.grouped_matmul, P.grouped_outer) or node.output.dtype not in LOW_PRECISION:
+            return False
+        sizes = tuple(size for value in node.inputs for size in value.shape)
+        is_filled = 0 not in sizes and not depends_on_data(sizes)
+        return is_filled and self._generates(Form.GROUPED, node.output.device)
+
+    def unstored_operands(self, node: Node) -> Sequence[Value]:
+        side = groups.picked_side(node) if self._multiplies_groups(node) else None
+        return [] if side is None else [node.inputs[side]]
 
     def scores_attention(self, device: torch.device) -> bool:
         is_recent = device.type != "cuda" or torch.cuda.get_device_capability(device) >= _AMPERE
@@ -72,6 +103,10 @@ class TritonExecutor(Executor):
             inside = (inner for program in node.programs for inner in program.nodes)
             has_formulas = all(isinstance(x.prim, P.GradientMarker) or self.claims(x) for x in inside)
             return has_formulas and self.scores_attention(node.output.device)
+        if node.prim is P.thin_product or node.prim in _SKELETONS:
+            return node.output.device.type == self._device_type
+        if self._multiplies_groups(node):
+            return True
         if not is_fusible(node, self._device_type):
             return False
         if node.prim is P.scatter:
@@ -83,26 +118,32 @@ class TritonExecutor(Executor):
         return True
 
     def fuses_node(self, node: Node) -> bool:
-        return node.prim not in attention.PRIMITIVES
+        return node.prim.kind is not Kind.LIBRARY
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
-        card = self._card(program)
+        card = self._card_for(program)
+        if (listed := rewrites.prepare_products(program, owned, card.processors)) is not program:
+            program, owned = listed, set(filter(self.claims, listed.nodes))
         return rewrites.prepare(program, input_strides, owned, card.processors, card.shared_bytes)
 
     def region(self, root: Node, placement: Placement) -> Region:
         if root.prim in attention.PRIMITIVES:
             return AttentionRegion(self, root, placement)
+        if root.prim in _SKELETONS:
+            return _SKELETONS[root.prim](self, root, placement)
         return Kernel(self, [Root(root, placement)])
 
     def absorb(self, regions: list[Region], placement: Placement) -> list[Region]:
-        card = self._card(placement.program)
-        return with_products(regions, placement, card.processors) if card.capability == _HOPPER else regions
+        card = self._card_for(placement.program)
+        if Form.VECTORS in card.forms:
+            regions = with_vector_products(self, regions, placement)
+        return with_products(self, regions, placement, card.forms, card.processors) if card.forms else regions
 
     def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
-        ours = [region for region in regions if isinstance(region, Kernel | ProductKernel | AttentionRegion)]
+        ours = [region for region in regions if isinstance(region, Kernel | Skeleton | AttentionRegion)]
         if not ours:
             return {}
-        card = self._card(ours[0].placement.program)
+        card = self._card_for(ours[0].placement.program)
         failures: dict[Region, Exception] = {}
         builds: dict[Launcher, Future[None]] = {}
         awaited: list[tuple[Region, Future[None]]] = []
@@ -127,7 +168,7 @@ class TritonExecutor(Executor):
         return failures
 
     def _generate(
-        self, region: Kernel | ProductKernel | AttentionRegion, needed: Collection[Value], card: _Card
+        self, region: Kernel | Skeleton | AttentionRegion, needed: Collection[Value], card: _Card
     ) -> list[tuple[Launcher, KernelSource]]:
         if not isinstance(region, AttentionRegion):
             region.generate(needed, card.processors)
@@ -138,7 +179,9 @@ class TritonExecutor(Executor):
         return list(zip(region.launchers, region.sources))
 
     def tune(self, regions: Sequence[Region]) -> Mapping[Region, float]:
-        kernels = [each for each in regions if isinstance(each, Kernel) and each.device.type == "cuda"]
+        kernels = [
+            each for each in regions if isinstance(each, Kernel | VectorKernel) and each.device.type == "cuda"
+        ]
         return autotune.tune(kernels, self.launcher, self.cache) if kernels else {}
 
     def launcher(self, generated: KernelSource, device: torch.device) -> Launcher:

@@ -11,6 +11,8 @@ from fusionbackend.executors.triton.attention.regions import (
     with_channels_together,
 )
 from fusionbackend.executors.triton.codegen import schedule as tuning
+from fusionbackend.executors.triton.products import groups
+from fusionbackend.executors.triton.products.thin import in_parts
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value, rewrite
 from fusionbackend.lowering.ir.dtypes import highest, lowest
@@ -54,6 +56,20 @@ def prepare(
         return None
 
     return rewrite(program, rule)
+
+
+def prepare_products(program: Program, owned: Set[Node], processors: int) -> Program:
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        if node not in products:
+            return None
+        return [
+            in_parts(*operands, processors=processors)
+            if node.prim is P.thin_product
+            else groups.with_lists(node, operands)
+        ]
+
+    products = {node for node in owned if node.prim in (P.thin_product, P.grouped_matmul, P.grouped_outer)}
+    return rewrite(program, rule) if products else program
 
 
 def _read_whole(program: Program) -> set[Value]:

@@ -3,7 +3,13 @@
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
 from fusionbackend.lowering.prims.effects import assertion, assumption
 from fusionbackend.lowering.prims.foreign import foreign, generator_state, require_zero, wait
-from fusionbackend.lowering.prims.grouped import grouped_matmul, grouped_outer, grouped_product
+from fusionbackend.lowering.prims.grouped import (
+    grouped_matmul,
+    grouped_outer,
+    grouped_product,
+    listed_matmul,
+    listed_outer,
+)
 from fusionbackend.lowering.prims.indexing import (
     coordinates_along,
     gather,
@@ -142,6 +148,7 @@ from fusionbackend.lowering.prims.special import (
     polygamma,
     prod,
 )
+from fusionbackend.lowering.prims.thin import Piece, partial_products, piece, pieces_of, thin_product
 from fusionbackend.lowering.prims.views import (
     Strided,
     View,

@@ -4,12 +4,13 @@
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Value, require
+from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
 
 # Torch's grouped kernel takes addresses and strides that are multiples of this many bytes.
 _ALIGNMENT = 16
@@ -77,6 +78,35 @@ class GroupedOuter(Primitive):
         return [grouped_product(right, g, ends, transposed=True), grouped_product(left, g, ends), None]
 
 
+class Listed(Primitive):
+    """A grouped product with two lists that follow from its ends, for a generated kernel.
+
+    If `picked` is a position, that factor is a table, and a last operand picks its rows. -1 picks zeros.
+    """
+
+    kind = Kind.LIBRARY
+
+    def __init__(self, name: str, plain: Primitive) -> None:
+        super().__init__(name)
+        self._plain = plain
+
+    def infer(self, *operands: TensorType, picked: int | None, **params: Any) -> Any:
+        require(len(operands) == 5 + (picked is not None), "wrong number of lists")
+        plain = list(operands[:3])
+        if picked is not None:
+            plain[picked] = plain[picked].with_shape((*operands[5].shape, plain[picked].shape[1]))
+        return self._plain.infer(*plain, **params)
+
+    def reference(self, *operands: torch.Tensor, picked: int | None, **params: Any) -> Any:
+        plain = list(operands[:3])
+        if picked is not None:
+            plain[picked] = plain[picked][operands[5]].masked_fill_(operands[5][:, None] < 0, 0)
+        return self._plain.reference(*plain, **params)
+
+    def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
+        return (), ()
+
+
 def _has_one_kernel(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> bool:
     """For other dtypes torch too reads the ends on the host and multiplies group by group."""
     is_empty = 0 in (a.numel(), b.numel(), len(ends))
@@ -99,6 +129,8 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
 
 grouped_matmul = GroupedMatmul("grouped_matmul")
 grouped_outer = GroupedOuter("grouped_outer")
+listed_matmul = Listed("listed_matmul", grouped_matmul)
+listed_outer = Listed("listed_outer", grouped_outer)
 
 
 def grouped_product(rows: Value, matrices: Value, ends: Value, transposed: bool = False) -> Value:

@@ -8,7 +8,7 @@ import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Kind, Primal, Primitive, TensorType, Update, Value, require, same_type
 from fusionbackend.lowering.prims.views import replaced
 from fusionbackend.lowering.symbolic.arithmetic import running_totals
-from fusionbackend.lowering.symbolic.sizes import Shape, Size, total
+from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, total
 
 
 def _agree_except(types: Sequence[TensorType], dim: int) -> bool:
@@ -120,6 +120,6 @@ copy = Copy("copy")
 transfer = Transfer("transfer")
 
 
-def pad(x: Value, dim: int, before: Size, after: Size, fill: float = 0) -> Value:
+def pad(x: Value, dim: int, before: Size, after: Size, fill: float | Expr = 0) -> Value:
     base = P.full_like(x, fill, replaced(x.shape, dim, before + x.shape[dim] + after))
     return splice(base, x, dim=dim, start=before, step=1)

@@ -24,8 +24,8 @@ class Domain(NamedTuple):
 
 @dataclass(frozen=True)
 class Store:
-    """`mode` is "store", "atomic_add", "strip" for a sum over the rows that a program visits, or
-    "sole_add" where every other update of the element is zero.
+    """`mode` is "store", "atomic_add", "strip" for a sum over the rows that a program visits,
+    "sole_add" where every other update of the element is zero, or "once" for what all rows compute alike.
     """
 
     buffer: Value

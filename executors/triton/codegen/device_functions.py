@@ -56,6 +56,17 @@ def uniform(seed: tl.tensor, block: tl.tensor, word: tl.tensor, stream: tl.tenso
 
 
 @triton.jit
+def piece(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
+    """The same numbers as `lowering.prims.thin`. The bound is the largest bfloat16."""
+    is_finite = tl.abs(x) < float("inf")
+    finite = tl.where(is_finite, x, 0.0)
+    high = tl.clamp(finite, -3.3895313892515355e38, 3.3895313892515355e38).to(tl.bfloat16).to(tl.float32)
+    middle = (finite - high).to(tl.bfloat16).to(tl.float32)
+    small = tl.where(kind == 1, middle, finite - high - middle)
+    return tl.where(kind == 0, tl.where(is_finite, high, x), tl.where(kind == 3, high, small))
+
+
+@triton.jit
 def _approximately(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(instruction + ".f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 

@@ -175,6 +175,9 @@ class _Printer(ExpressionPrinter):
                 everything = Term("tile", (), torch.bool, None, 0, self.schedule.domain.rows != 1, True, 0)
                 address += self.widening(spans, everything)
                 self.line(f'tl.atomic_add({address}, {value}{self.mask_argument(everything)}, sem="relaxed")')
+            elif store.mode == "once":
+                first = " & ".join(filter(None, [f"({ROW} == 0)", self.mask(spans)]))
+                self.line(f"tl.store({address} + 0 * {ROW}, {value}, mask={first})")
             elif store.mode == "sole_add":
                 update = self.fresh(f"{value}.to(tl.float32)")
                 live = self.fresh(" & ".join(filter(None, [f"({update} != 0)", self.mask(spans)])))

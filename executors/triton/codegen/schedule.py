@@ -43,18 +43,18 @@ class Schedule:
         return (self.strips or ceil_div(self.domain.rows, self.row_block)) * self.column_tiles
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _clamp(value: int, low: int, high: int) -> int:
+def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
 def can_hold_row(columns: Size, partial_sums: int = 0) -> bool:
     if not isinstance(columns, int):
         return False
-    return columns <= _LONGEST_HELD_ROW and partial_sums * _power_of_two(columns) <= _MOST_PARTIAL_SUMS
+    return columns <= _LONGEST_HELD_ROW and partial_sums * power_of_two(columns) <= _MOST_PARTIAL_SUMS
 
 
 def sums_in_strips(rows: int, columns: int) -> bool:
@@ -75,14 +75,14 @@ def strip_count(rows: int, columns: int, processors: int) -> int:
     """More strips keep more loads in flight, and make more partial sums to write and read."""
     per_processor = 4 if columns <= 2048 else 2 if columns <= 3072 else 1
     wanted = processors * per_processor * 8192 // max(columns, 8192)
-    return _clamp(rows // 4, 2, max(wanted, 2))
+    return clamp(rows // 4, 2, max(wanted, 2))
 
 
 def split_count(rows: int, columns: int, processors: int) -> int:
     """Into how many parts to cut the rows of a reduction that has too few to fill the GPU."""
     if rows >= processors or columns < 32768:
         return 1
-    return _power_of_two(min(columns // 4096, 8 * processors // max(rows, 1)) // 2 + 1)
+    return power_of_two(min(columns // 4096, 8 * processors // max(rows, 1)) // 2 + 1)
 
 
 def copy_count(updates_per_element: int) -> int:
@@ -92,7 +92,7 @@ def copy_count(updates_per_element: int) -> int:
 
 def _column_block(columns: int, most: int) -> int:
     """The widest block that wastes few lanes on the last tile of a row."""
-    block = min(_power_of_two(columns), most)
+    block = min(power_of_two(columns), most)
     while block > 16 and -columns % block > columns // 8:
         block //= 2
     return block
@@ -136,7 +136,7 @@ def _transposed_share(body: Body) -> float:
 def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     domain = body.domain
     rows, columns = hint(domain.rows), max(hint(domain.columns), 1)
-    most_rows = _power_of_two(rows)
+    most_rows = power_of_two(rows)
     reduces_rows = any(term.op in REDUCTIONS for term in reachable(store.value for store in body.stores))
     transposed = _transposed_share(body)
 
@@ -144,25 +144,25 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
         if transposed > 0.05 and not strips:
             width = _column_block(columns, 64)
             return Schedule(domain, min(4096 // width, most_rows), width, warps=8)
-        tile = _clamp(_power_of_two(rows * columns // processors), 128, _TILE)
+        tile = clamp(power_of_two(rows * columns // processors), 128, _TILE)
         width = _column_block(columns, tile)
         height = min(tile // width, most_rows)
-        return Schedule(domain, height, width, _clamp(height * width // 128, 1, 4), strips=strips)
+        return Schedule(domain, height, width, clamp(height * width // 128, 1, 4), strips=strips)
 
-    width = _power_of_two(columns)
+    width = power_of_two(columns)
     if transposed > 0.5 and not strips:
-        height = min(_clamp(_power_of_two(rows // (2 * processors)), 8, 128), most_rows)
+        height = min(clamp(power_of_two(rows // (2 * processors)), 8, 128), most_rows)
         block = min(width, 4096 // height)
         looped = block < width or not isinstance(domain.columns, int)
         # Triton 3.6 can fail to reconcile vector loads with several results, and little data gains little.
         vectorised = len(body.stores) <= 2 or rows * columns > _MOST_UNVECTORISED
-        warps = _clamp(height * block // 512, 1, 8)
+        warps = clamp(height * block // 512, 1, 8)
         return Schedule(domain, height, block, warps, looped, vectorised=vectorised)
 
     looped = not can_hold_row(domain.columns)
-    width = _clamp(width, 64, 2048) if looped else width
-    height = 1 if width > 512 else _clamp(_power_of_two(rows // (4 * processors)), 1, _TILE // width)
-    warps = _clamp(height * width // (256 if looped or width <= 1024 else 512), 1, 8 if width <= 8192 else 16)
+    width = clamp(width, 64, 2048) if looped else width
+    height = 1 if width > 512 else clamp(power_of_two(rows // (4 * processors)), 1, _TILE // width)
+    warps = clamp(height * width // (256 if looped or width <= 1024 else 512), 1, 8 if width <= 8192 else 16)
     return Schedule(domain, min(height, most_rows), width, warps, looped, strips)
 
 

@@ -4,14 +4,39 @@ A program runs its epilogue while its tensor cores wait, so only a light one gai
 to `scripts/matmuls.py`.
 """
 
+import enum
 import math
+from collections.abc import Sequence
 
+import torch
+
+from fusionbackend.executors.triton.codegen.schedule import can_hold_row
 from fusionbackend.executors.triton.codegen.terms import COLUMN, reachable
 from fusionbackend.executors.triton.products.epilogue import Epilogue
-from fusionbackend.executors.triton.products.printer import COLUMNS, ROWS
+from fusionbackend.executors.triton.products.tiles import FEW_ROWS, LARGE, MOST_SHORT_TERMS
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Node
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, linear_form
 from fusionbackend.lowering.symbolic.sizes import Size, hint, of_atom, symbols_of
 
+
+class Form(enum.Flag):
+    DENSE = enum.auto()
+    # A dense one to which a short product is added.
+    LOW_RANK = enum.auto()
+    THIN = enum.auto()
+    GROUPED = enum.auto()
+    FEW_ROWS = enum.auto()
+    VECTORS = enum.auto()
+
+
+# By compute capability, the forms that have been timed against the libraries. No other is used on a GPU.
+MEASURED = {(9, 0): Form.DENSE}
+# Without tensor cores, more rows than these would take longer than reading the weight.
+_MOST_VECTORS = 4
+# The elements of a weight that is worth a kernel of its own, and of the rows of weights that a program holds.
+_LEAST_WEIGHT, _MOST_HELD = 1 << 16, 1 << 16
 # A smaller gain is not worth the seconds that the kernel takes to compile.
 _LEAST_GAIN = 1.03
 # Shorter sums have not been measured.
@@ -22,6 +47,8 @@ _OUR_TERM, _OUR_REST = 0.0113, 0.5
 _LIBRARYS_TERM, _LIBRARYS_REST = 0.0115, 1.7
 # For one tile's epilogue: each byte of an element, each instruction, and the masks of a ragged edge.
 _LOADED_BYTE, _STORED_BYTE, _INSTRUCTION, _MASKS = 1.0, 0.5, 0.12, 2.0
+# For the short product of one tile.
+_SHORT_PRODUCT = 2.0
 _SINGLE_INSTRUCTIONS = (
     *("add", "sub", "mul", "neg", "abs", "where", "convert", "maximum", "minimum", "index", "below"),
     *("at_least", "eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitwise_not"),
@@ -35,19 +62,55 @@ _INSTRUCTIONS = {
 _MOST_INSTRUCTIONS = 120
 
 
+def form_of(body: Epilogue) -> Form:
+    main, *short = body.products
+    if main.node.prim is not P.matmul:
+        return Form.GROUPED
+    if short:
+        return Form.LOW_RANK
+    has_few = isinstance(body.domain.rows, int) and body.domain.rows <= FEW_ROWS
+    return Form.FEW_ROWS if has_few else Form.DENSE
+
+
+def is_short_update(matmul: Node) -> bool:
+    terms = matmul.inputs[0].shape[1]
+    return len(matmul.inputs) == 3 and isinstance(terms, int) and terms <= MOST_SHORT_TERMS
+
+
+def suits_vectors(matmul: Node) -> bool:
+    (rows, terms), weight = matmul.inputs[0].shape, matmul.inputs[1]
+    has_few = isinstance(rows, int) and 0 < rows <= _MOST_VECTORS and can_hold_row(terms)
+    is_large = (
+        isinstance(weight.numel, int) and weight.numel >= _LEAST_WEIGHT and min(map(hint, weight.shape)) > 1
+    )
+    return has_few and is_large and weight.dtype in (*LOW_PRECISION, torch.float32)
+
+
+def can_share_vectors(matmuls: Sequence[Node]) -> bool:
+    """Whether one program can take its share of each weight."""
+    x, lengths = matmuls[0].inputs[0], [hint(node.output.shape[1]) for node in matmuls]
+    is_even = all(node.inputs[0] is x and not length % min(lengths) for node, length in zip(matmuls, lengths))
+    return is_even and sum(lengths) // min(lengths) * max(hint(x.shape[1]), 4096) <= _MOST_HELD
+
+
 def is_faster(body: Epilogue, separate_bytes: int, processors: int) -> bool:
-    """`separate_bytes` are those that the epilogue would move as a kernel of its own."""
-    depth = hint(body.product.left.layout.shape[1])
-    tiles = hint(body.domain.rows * body.domain.columns) / (ROWS * COLUMNS)
+    """`separate_bytes` are those that its last part would move as a step of its own."""
+    main, *short = body.products
+    if (
+        form_of(body) is Form.FEW_ROWS
+    ):  # It saves a launch, and reading the weight takes the rest of the time.
+        return hint(main.node.inputs[1].numel) >= _LEAST_WEIGHT
+    depth = hint(main.left.layout.shape[1])
+    tiles = hint(body.domain.rows * body.domain.columns) / (LARGE.rows * LARGE.columns)
     apart = tiles / processors * (depth * _LIBRARYS_TERM + _LIBRARYS_REST)
     apart += separate_bytes / _BYTES_PER_MICROSECOND
-    together = _rounds(body, processors) * (depth * _OUR_TERM + _OUR_REST + _epilogue_time(body))
-    return depth >= _LEAST_DEPTH and together * _LEAST_GAIN < apart
+    each = depth * _OUR_TERM + _OUR_REST + _SHORT_PRODUCT * len(short) + _epilogue_time(body)
+    return depth >= _LEAST_DEPTH and _rounds(body, processors) * each * _LEAST_GAIN < apart
 
 
 def _rounds(body: Epilogue, processors: int) -> float:
     """Where sizes change, the last round is half idle on average."""
-    tiles = ceil_div(body.domain.rows, ROWS) * ceil_div(body.domain.columns, COLUMNS)
+    tiles = ceil_div(body.domain.rows, LARGE.rows) * ceil_div(body.domain.columns, LARGE.columns)
     return -(-tiles // processors) if isinstance(tiles, int) else max(hint(tiles) / processors + 0.5, 1)
 
 
@@ -58,7 +121,7 @@ def _epilogue_time(body: Epilogue) -> float:
         return math.inf
     loaded = sum(term.dtype.itemsize for term in loads)
     stored = sum(store.value.dtype.itemsize for store in body.stores)
-    is_ragged = any(exact_quotient(*pair) is None for pair in zip(body.domain, (ROWS, COLUMNS)))
+    is_ragged = any(exact_quotient(*pair) is None for pair in zip(body.domain, LARGE))
     work = _INSTRUCTION * sum(_INSTRUCTIONS.get(term.op, _MOST_INSTRUCTIONS) for term in terms)
     return loaded * _LOADED_BYTE + stored * _STORED_BYTE + work + is_ragged * _MASKS
 

@@ -5,39 +5,49 @@ from collections.abc import Sequence
 import torch
 
 from fusionbackend.executors.planning.placement import Placement
-from fusionbackend.executors.triton.codegen.body import Body, Domain, Store
+from fusionbackend.executors.triton.codegen.body import Body, Domain
 from fusionbackend.executors.triton.codegen.terms import Term, at_hand
 from fusionbackend.executors.triton.codegen.values import Guards
 from fusionbackend.executors.triton.products.matrices import Product
+from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.symbolic.arithmetic import linearize
 from fusionbackend.lowering.symbolic.sizes import Shape
 
-SUMS = "sums"
+# The variables that hold the sums of a product, and of a short one that is added to it.
+SUMS = ("sums", "short_sums")
 
 
-class Epilogue(Body):
-    """Its domain is the product's, or a corner of that. The sums are rounded where the matmul rounds them."""
+class ProductBody(Body):
+    """It computes matmuls too, whose sums are rounded where the library would round them."""
 
-    def __init__(self, placement: Placement, domain: Domain, product: Product, roots: Sequence[Node]) -> None:
-        super().__init__(placement, domain)
-        self.product, node, terms = product, product.node, self.terms
-        at = (self._column, self._row) if product.is_turned else (self._row, self._column)
-        sums = at_hand(terms, SUMS)
-        for addend in node.inputs[2:]:
-            added = terms.convert(self.value_at(addend, at), torch.float32)
-            sums = terms.pointwise("add", [sums, added], torch.float32)
+    # Whether each element that is at hand is read only by the thread that has it.
+    is_local = True
+
+    def finish(self, node: Node, at: Shape, sums: Term) -> None:
+        for addend in node.inputs[2:] if node.prim is P.matmul else ():
+            added = self.terms.convert(self.value_at(addend, at), torch.float32)
+            sums = self.terms.pointwise("add", [sums, added], torch.float32)
         self.nodes[node] = None
-        self._store(node.output, at, terms.convert(sums, node.output.dtype))
-        # Whether each element that is at hand is read only by the thread that has it.
-        self.is_local = True
-        for root in roots:
-            self.add_root(root)
+        self._store(node.output, at, self.terms.convert(sums, node.output.dtype))
 
     def visit(self, value: Value, at: Shape, guards: Guards) -> Term:
         if value in self.in_registers:
-            self.is_local &= linearize(at, self.strides(value)) == self._store_of(value).offset
+            latest = next(store for store in reversed(self.stores) if store.buffer is value)
+            self.is_local &= linearize(at, self.strides(value)) == latest.offset
         return super().visit(value, at, guards)
 
-    def _store_of(self, buffer: Value) -> Store:
-        return next(store for store in self.stores if store.buffer is buffer)
+
+class Epilogue(ProductBody):
+    """Its domain is the products', or a corner of that."""
+
+    def __init__(
+        self, placement: Placement, domain: Domain, products: Sequence[Product], roots: Sequence[Node]
+    ) -> None:
+        super().__init__(placement, domain)
+        self.products = products
+        for product, name in zip(products, SUMS):
+            at = (self._column, self._row) if product.is_turned else (self._row, self._column)
+            self.finish(product.node, at, at_hand(self.terms, name))
+        for root in roots:
+            self.add_root(root)

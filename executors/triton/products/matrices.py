@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.symbolic.sizes import Size, terms_of
+from fusionbackend.lowering.symbolic.sizes import Shape, Size, terms_of
 
 _ALIGNMENT = 16
+
+
+def _turned(sizes: Shape) -> Shape:
+    return (*sizes[:-2], sizes[-1], sizes[-2])
 
 
 class Matrix(NamedTuple):
@@ -25,7 +30,7 @@ class Matrix(NamedTuple):
     @property
     def turned(self) -> Matrix:
         shape, strides, offset = self.layout
-        return Matrix(self.buffer, Strided(shape[::-1], strides[::-1], offset))
+        return Matrix(self.buffer, Strided(_turned(shape), _turned(strides), offset))
 
     @property
     def lies_in_rows(self) -> bool:
@@ -53,6 +58,10 @@ class Product(NamedTuple):
     @staticmethod
     def of(node: Node, placement: Placement) -> Product:
         left, right, out = (Matrix.of(value, placement) for value in (*node.inputs[:2], node.output))
-        if out.lies_in_rows:
+        if out.lies_in_rows or node.prim is not P.matmul:
             return Product(node, left, right, out, False)
         return Product(node, right.turned, left.turned, out.turned, True)
+
+    @property
+    def is_describable(self) -> bool:
+        return self.left.is_describable and self.right.is_describable

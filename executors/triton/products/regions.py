@@ -1,4 +1,4 @@
-"""Joins a library matmul with the elementwise kernel that reads it."""
+"""Joins a matmul with a short product that is added to it, and with the elementwise kernel that reads it."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from fusionbackend.executors.interface import Region
+from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.planning.placement import Placement
-from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.executor import TorchCall
 from fusionbackend.executors.torch.padding import ALIGNED_LENGTH
 from fusionbackend.executors.triton.codegen.body import Domain
-from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel
-from fusionbackend.executors.triton.launch.launcher import Launcher
 from fusionbackend.executors.triton.products import choice
+from fusionbackend.executors.triton.products.choice import Form
 from fusionbackend.executors.triton.products.epilogue import Epilogue
+from fusionbackend.executors.triton.products.grouped import print_grouped
 from fusionbackend.executors.triton.products.matrices import Product
-from fusionbackend.executors.triton.products.printer import ProductPrinter
+from fusionbackend.executors.triton.products.printer import print_few_rows, print_persistent
+from fusionbackend.executors.triton.products.skeleton import Skeleton, reads_of
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
@@ -26,91 +26,121 @@ from fusionbackend.lowering.symbolic.sizes import Size, depends_on_data, hint
 
 # A matmul is put off by at most this many steps, since its operands stay alive meanwhile.
 _FURTHEST = 6
+# The factors of a short product take some small steps more.
+_FURTHEST_FOR_SHORT = 12
 
 
-class ProductKernel(Region):
-    launcher: Launcher
-    generated: KernelSource
+class ProductKernel(Skeleton):
+    body: Epilogue
 
-    def __init__(self, matmul: Region, kernel: Kernel, body: Epilogue) -> None:
-        self.executor, self.placement, self.device = kernel.executor, kernel.placement, kernel.device
-        self.name = kernel.name.replace("fused", "matmul", 1)
-        self.roots = [*matmul.roots, *kernel.roots]
-        self.reads = {x: None for x in (*matmul.reads, *kernel.reads) if x not in matmul.writes}
-        self._body = body
+    def __init__(self, executor: Executor, body: Epilogue, kernel: Kernel | None) -> None:
+        stem = "grouped_matmul" if choice.form_of(body) is Form.GROUPED else "matmul"
+        name = (
+            stem
+            + "_low_rank" * (len(body.products) - 1)
+            + (kernel.name if kernel else "").removeprefix("fused")
+        )
+        super().__init__(executor, name, _parts(body.products, kernel), body)
 
-    @property
-    def nodes(self) -> Sequence[Node]:
-        return list(self._body.nodes)
-
-    @property
-    def source(self) -> str | None:
-        return self.generated.code.text(self.name) if hasattr(self, "generated") else None
+    @staticmethod
+    def grouped(executor: Executor, node: Node, placement: Placement) -> ProductKernel:
+        body = Epilogue(placement, Domain(*node.output.shape), [Product.of(node, placement)], [])
+        return ProductKernel(executor, body, None)
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
-        self.generated = ProductPrinter(self._body).print(self.name, processors)
-
-    def emit(self, writer: FunctionWriter) -> None:
-        results = [value for value in self.writes if value in self.generated.buffers]
-        for value in results:
-            writer.allocate(value)
-        writer.attempt(self, self.launcher, self.name, self.generated.arguments(writer, self.device), results)
+        printers = {Form.GROUPED: print_grouped, Form.FEW_ROWS: print_few_rows}
+        self.generated = printers.get(choice.form_of(self.body), print_persistent)(
+            self.name, self.body, processors
+        )
 
 
-def with_products(regions: Sequence[Region], placement: Placement, processors: int) -> list[Region]:
+def with_products(
+    executor: Executor, regions: Sequence[Region], placement: Placement, forms: Form, processors: int
+) -> list[Region]:
     readers = Counter(x for region in regions for x in region.reads)
     readers.update(map(placement.buffer_of, placement.program.outputs))
     steps: list[Region] = []
     for region in regions:
         steps.append(region)
-        if not isinstance(region, Kernel) or region.fixed_domain or region.roots[0].prim is P.scatter:
+        if isinstance(region, Kernel) and not region.fixed_domain and region.roots[0].prim is not P.scatter:
+            kernel, short, furthest = region, [], _FURTHEST
+        elif _is_plain_matmul(region) and choice.is_short_update(region.roots[0]):
+            kernel, short, furthest = None, [Product.of(region.roots[0], placement)], _FURTHEST_FOR_SHORT
+        else:
             continue
-        for distance in _matmuls_that_can_wait(steps):
-            matmul = steps[-distance]
-            body = _epilogue(Product.of(matmul.roots[0], placement), region, readers)
-            if body and choice.is_faster(body, _bytes_apart(region, body), processors):
-                steps[-1] = ProductKernel(matmul, region, body)
+        for distance, products in _products_that_can_wait(steps, placement, furthest):
+            body = _epilogue([*products, *short], kernel, placement, readers)
+            is_offered = body is not None and choice.form_of(body) in forms
+            if body and is_offered and choice.is_faster(body, _bytes_apart(region, body), processors):
+                steps[-1] = ProductKernel(executor, body, kernel)
                 del steps[-distance]
                 break
     return steps
 
 
-def _matmuls_that_can_wait(steps: Sequence[Region]) -> Iterator[int]:
-    """How far back each lies, of those that the last step is the first to read."""
-    unread = set(steps[-1].reads)
-    for distance in range(2, min(_FURTHEST, len(steps)) + 1):
-        step, node = steps[-distance], steps[-distance].roots[0]
-        if isinstance(step, TorchCall) and node.prim is P.matmul and node.output in unread:
-            sizes = (*node.inputs[0].shape, node.output.shape[-1])
-            is_plain = len(sizes) == 3 and not depends_on_data(sizes) and {0, 1}.isdisjoint(sizes)
-            if is_plain and node.inputs[0].dtype in LOW_PRECISION:
-                yield distance
-        unread.difference_update(step.reads)
+def _parts(products: Sequence[Product], kernel: Kernel | None) -> list[Node | Region]:
+    return [*(product.node for product in products), *filter(None, [kernel])]
 
 
-def _epilogue(product: Product, kernel: Kernel, readers: Counter[Value]) -> Epilogue | None:
-    if not (product.left.is_describable and product.right.is_describable):
+def _is_plain_matmul(step: Region) -> bool:
+    node = step.roots[0]
+    if not (isinstance(step, TorchCall) and node.prim is P.matmul and node.inputs[0].dtype in LOW_PRECISION):
+        return False
+    sizes = (*node.inputs[0].shape, node.output.shape[-1])
+    return len(sizes) == 3 and not depends_on_data(sizes) and {0, 1}.isdisjoint(sizes)
+
+
+def _products_that_can_wait(
+    steps: Sequence[Region], placement: Placement, furthest: int
+) -> Iterator[tuple[int, Sequence[Product]]]:
+    """The steps that only multiply and that the last is the first to read, with how far back each lies."""
+    read_since: set[Value] = set()
+    for distance in range(2, min(furthest, len(steps)) + 1):
+        step = steps[-distance]
+        if step.roots[-1].output in steps[-1].reads and read_since.isdisjoint(step.writes):
+            if isinstance(step, ProductKernel) and len(step.body.products) == len(step.roots):
+                yield distance, step.body.products
+            elif _is_plain_matmul(step):
+                yield distance, [Product.of(step.roots[0], placement)]
+        read_since.update(step.reads)
+
+
+def _epilogue(
+    products: Sequence[Product], kernel: Kernel | None, placement: Placement, readers: Counter[Value]
+) -> Epilogue | None:
+    main, *short = products
+    if len(short) > 1 or (short and not _continues(main, short[0])):
         return None
-    for domain in _domains(product, kernel.domain.columns, is_only_reader=readers[product.out.buffer] == 1):
-        body = Epilogue(kernel.placement, domain, product, kernel.roots)
-        body.stores = [x for x in body.stores if readers[x.buffer] > (x.buffer in kernel.reads)]
-        if body.is_local:
+    inside = Counter(x for part in _parts(products, kernel) for x in reads_of(part, placement))
+    may_trim = main.node.prim is P.matmul and all(readers[x.out.buffer] == 1 for x in products)
+    for domain in _domains(main, kernel.domain.columns if kernel else main.node.output.numel, may_trim):
+        body = Epilogue(placement, domain, products, kernel.roots if kernel else [])
+        body.stores = [x for x in body.stores if readers[x.buffer] > inside[x.buffer]]
+        takes_any_strides = choice.form_of(body) in (Form.GROUPED, Form.FEW_ROWS)
+        if body.is_local and (takes_any_strides or all(x.is_describable for x in products)):
             return body
     return None
 
 
-def _domains(product: Product, count: Size, is_only_reader: bool) -> Iterator[Domain]:
+def _continues(main: Product, short: Product) -> bool:
+    """Whether the short product covers the same tiles, and has factors that do not come from the main one."""
+    is_apart = main.out.buffer not in (short.left.buffer, short.right.buffer)
+    return is_apart and main.node.prim is P.matmul and main.out.layout.shape == short.out.layout.shape
+
+
+def _domains(product: Product, count: Size, may_trim: bool) -> Iterator[Domain]:
     """Those of `count` elements. The only reader of a product may leave out its padding."""
 
     def choices(size: Size) -> Sequence[Size]:
-        return range(size, size - ALIGNED_LENGTH, -1) if is_only_reader and isinstance(size, int) else [size]
+        return range(size, size - ALIGNED_LENGTH, -1) if may_trim and isinstance(size, int) else [size]
 
     for domain in itertools.starmap(Domain, itertools.product(*map(choices, product.out.layout.shape))):
         if domain.rows * domain.columns == count and min(map(hint, domain)) > 1:
             yield domain
 
 
-def _bytes_apart(kernel: Kernel, body: Epilogue) -> int:
-    stored = (store.buffer for store in body.stores if store.buffer in kernel.writes)
-    reach = hint(kernel.domain.columns)
-    return sum(min(x.likely_bytes, reach * x.dtype.itemsize) for x in (*kernel.reads, *stored))
+def _bytes_apart(last: Region, body: Epilogue) -> int:
+    """Those that the last part would move as a step of its own."""
+    stored = (store.buffer for store in body.stores if store.buffer in last.writes)
+    reach = hint(body.domain.rows * body.domain.columns)
+    return sum(min(x.likely_bytes, reach * x.dtype.itemsize) for x in (*last.reads, *stored))

@@ -1,6 +1,8 @@
 """Generated kernels compile for Hopper and for other cards, which needs no GPU."""
 
 import dataclasses
+import functools
+import itertools
 import json
 import os
 import pickle
@@ -12,10 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from fusionbackend.executors.triton.attention.regions import AttentionRegion
-from fusionbackend.executors.triton.executor import TritonExecutor, _Card
 from fusionbackend.executors.triton.kernel import Kernel
-from fusionbackend.executors.triton.products import choice
-from fusionbackend.executors.triton.products.regions import ProductKernel
+from fusionbackend.executors.triton.products.skeleton import Skeleton
 
 COMPILE = """
 import json, pickle, sys
@@ -138,19 +138,38 @@ def test_attention_fits_each_cards_shared_memory(triton, monkeypatch, kernel_cac
     assert ["cp.async.bulk.tensor" in text for text in ptx] == [(capability, head) == (90, 256)] * 3
 
 
-def test_a_generated_matmul_copies_by_descriptors_on_hopper(triton, monkeypatch, kernel_cache):
-    jobs, generate = [], ProductKernel.generate
+def every_form(x, few, weight, down, up, matrices, ends, places):
+    adapted = (F.linear(x, weight) + F.linear(F.linear(x.float(), down), up)).bfloat16()
+    dense, decoded = (F.linear(rows, weight).relu() for rows in (x.flip(0), few))
+    return adapted, dense, decoded, F.linear(few[:1], weight), F.grouped_mm(x[places], matrices, offs=ends)
 
-    def note(self, *args):
-        generate(self, *args)
-        jobs.append((self.name, self.generated.code, self.generated.likely_traits()))
 
-    monkeypatch.setattr(ProductKernel, "generate", note)
-    monkeypatch.setattr(choice, "is_faster", lambda *_: True)
-    monkeypatch.setattr(TritonExecutor, "_card", lambda *_: _Card())
-    a, b = (triton.randn(*shape, dtype=torch.bfloat16, grad=False) for shape in ((70, 128), (64, 128)))
-    triton.compile(lambda a, b: (a @ b.T).relu())(a, b)
-    (ptx,), _ = compile_for(90, jobs, kernel_cache)
-    assert all(
-        word in ptx for word in ("wgmma.mma_async.sync.aligned.m64n256k16", "cp.async.bulk.tensor", ".v4.b32")
-    )
+def test_each_generated_matmul_loads_ahead_on_hopper(triton, always, monkeypatch, kernel_cache):
+    jobs, emit = {}, Skeleton.emit
+
+    def note(self, writer):
+        jobs.setdefault(self.name, []).append(
+            (self.name, self.generated.code, self.generated.likely_traits())
+        )
+        emit(self, writer)
+
+    monkeypatch.setattr(Skeleton, "emit", note)
+    half = functools.partial(triton.randn, dtype=torch.bfloat16, grad=False)
+    adapter = triton.randn(8, 512, grad=False), triton.randn(64, 8, grad=False)
+    groups = half(2, 512, 64, grad=True), triton.tensor([30, 70], torch.int32), triton.randint(0, 70, 70)
+    triton.compile(every_form)(half(70, 512), half(8, 512), half(64, 512), *adapter, *groups)[
+        -1
+    ].sum().backward()
+    by_descriptors = ["wgmma.mma_async.sync.aligned.m64n256k16", "cp.async.bulk.tensor"]
+    wanted = {
+        "matmul_low_rank": [by_descriptors],
+        "matmul_relu": [by_descriptors, ["mma.sync", "cp.async.cg"]],
+        "matvec_linear": [["ld.global.v4.b32"]],
+        # Without the subtraction, the tensor cores would do all the adding.
+        "thin_matmul": [["wgmma", "cp.async.cg", "sub.rn.f32"]],
+        "grouped_matmul_grouped_mm": [[*by_descriptors, "cp.async.cg"]],
+        "grouped_outer": [["wgmma", "cp.async.cg"]],
+    }
+    ptx, _ = compile_for(90, [job for name in wanted for job in jobs[name]], kernel_cache)
+    for text, words in zip(ptx, itertools.chain(*wanted.values()), strict=True):
+        assert all(word in text for word in words), words

@@ -1,12 +1,14 @@
 """Generated matmuls, with the elementwise work on their results as an epilogue."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import Target
 from ir_programs import build, half
+from products import generated, matrix
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
@@ -33,30 +35,6 @@ STEPS = [
     lambda z, like, row, column: z + like.flip(1),
     lambda z, like, row, column: z.tril(3),
 ]
-
-
-@pytest.fixture
-def always(monkeypatch):
-    """Whatever the cost model says. With few processors, each program takes several tiles."""
-    card = TritonExecutor._card
-    monkeypatch.setattr(choice, "is_faster", lambda *_: True)
-    monkeypatch.setattr(
-        TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=2, capability=(9, 0))
-    )
-
-
-def generated():
-    """The names of the generated matmuls in each pass."""
-    passes = (each for graph in fusionbackend.reports() for part in graph.subgraphs for each in part.passes)
-    return [[x.name for x in each.regions if x.name.startswith("matmul_")] for each in passes]
-
-
-def matrix(target, rng, rows, columns, dtype, scale=1.0):
-    """In rows or in columns, with room to spare that keeps it aligned."""
-    is_turned = rng.random() < 0.5
-    outer, inner = (columns, rows) if is_turned else (rows, columns)
-    x = (target.randn(outer, inner + -inner % 8 + 8, dtype=dtype, grad=False) * scale)[:, 8 : 8 + inner]
-    return (x.T if is_turned else x).requires_grad_()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -168,8 +146,21 @@ def test_the_cost_model_takes_light_epilogues_that_fill_the_card(
     )
 
 
-def test_a_card_that_has_not_been_measured_keeps_the_library(triton, always, monkeypatch):
-    monkeypatch.setattr(TritonExecutor, "_card", lambda *_: _Card(capability=(8, 9)))
+def test_a_card_uses_only_what_has_been_measured_on_it(monkeypatch):
+    def forms_on(major, minor):
+        card = SimpleNamespace(
+            major=major, minor=minor, multi_processor_count=9, shared_memory_per_block_optin=9
+        )
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+        return TritonExecutor(None)._card(torch.device("cuda", 0)).forms
+
+    assert choice.Form.DENSE in forms_on(9, 0)
+    assert not forms_on(8, 9)
+
+
+def test_a_form_that_is_not_measured_keeps_the_library(triton, always, monkeypatch):
+    monkeypatch.setattr(TritonExecutor, "_card", lambda *_: _Card(forms=~choice.Form.DENSE))
     triton.check_accuracy(gated, triton.randn(40, 72, dtype=HALF), *weights_of(triton))
     assert not any(generated())
 

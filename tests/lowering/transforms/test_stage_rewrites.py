@@ -519,6 +519,19 @@ def written_out_attention(x):
     return P.matmul(P.convert(P.exp_below(scores, peak) * P.reciprocal(total), x.dtype), x)
 
 
+ENDS = tensor(3, dtype=torch.int32)
+SORT = {"dim": 0, "descending": False, "count": None, "stable": True}
+single = functools.partial(tensor, dtype=torch.float32)
+
+
+def weighed(rows, matrices, ends, weights):
+    return P.grouped_product(rows, matrices, ends) * weights
+
+
+def rounded_product(a, b):
+    return P.convert(P.matmul(a, b), torch.bfloat16)
+
+
 def plain_scores(x):
     return Scorer(x.builder, Context()).attend(x, x, x, lambda products: products).out
 
@@ -539,6 +552,12 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
         "flag_plain_scores": lambda: build(plain_scores, half(1, 2, 64, 16)),
         "merge_siblings": lambda: build(siblings, *SIBLINGS),
         "chunk_losses": loss,
+        "weigh_narrow_rows": lambda: build(weighed, tensor(6, 2), tensor(3, 2, 4), ENDS, tensor(6, 1)),
+        "invert_permutations": lambda: build(lambda x: P.gather(x, P.order(x, **SORT)), tensor(5)),
+        "take_thin_products": lambda: build(
+            lambda x, a: P.matmul(P.widen(x), a), half(64, 64), single(64, 4)
+        ),
+        "round_short_products": lambda: build(rounded_product, single(64, 4), single(4, 64)),
         "hoist_copies": lambda: build(lambda x: [P.exp(x), copied(x)], square),
         "join_slices": lambda: build(lambda a, b: spread(a, 0) + spread(b, 2), tensor(5, 2), tensor(5, 3)),
         "chain_products": lambda: build(sum_of_products, square, square, square),
@@ -551,7 +570,7 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
     before = builder.finish(matched.outputs, matched.symbols)
     untouched = listing(before)
     is_scored = lambda device: name == "written_out_attention"  # noqa: E731
-    after = staged(name, before, scores_attention=is_scored, takes_flags=lambda node: True)
+    after = staged(name, before, scores_attention=is_scored, takes_flags=bool, multiplies_thin=bool)
     assert names(after) != names(before)
     assert [node.scope.name for node in nodes_of(after, P.assertion)] == ["checked"]
     assert listing(before) == untouched

@@ -1,0 +1,1 @@
+"""Rewrites for tokens that are sorted by expert, multiplied in groups, weighted and put back."""
