@@ -11,7 +11,7 @@ import torch
 
 from fusionbackend.executors.costs import BYTES_PER_PICOSECOND, arithmetic_picoseconds
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Kind, Node, Primitive, Program, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import floor_div
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, hint, total
@@ -171,8 +171,8 @@ class Executor(abc.ABC):
         """Whether it runs `scored_attention` there without storing the scores."""
         return False
 
-    def multiplies_thin(self, device: torch.device) -> bool:
-        """Whether it runs `thin_product` there without a float32 copy of the large factor."""
+    def generates(self, prim: Primitive, device: torch.device) -> bool:
+        """Whether a rewrite should bring in `thin_product` or `window_sum`, since it runs that fast there."""
         return False
 
     def unstored_operands(self, node: Node) -> Sequence[Value]:

@@ -82,7 +82,7 @@ def derive(
         fuses=bool(fusers),
         compiles_quickly=not fusers or fusers[0].compiles_quickly,
         scores_attention=functools.partial(any_scores_attention, executors),
-        multiplies_thin=lambda device: any(each.multiplies_thin(device) for each in executors),
+        generates=lambda prim, device: any(each.generates(prim, device) for each in executors),
         takes_flags=lambda node: any(each.takes_flags and each.claims(node) for each in executors),
         may_bound=may_bound,
         tell=told.append,

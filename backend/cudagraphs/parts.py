@@ -14,6 +14,8 @@ from fusionbackend.lowering.symbolic.strides import extent
 _MOST_STEPS = 128
 # A part's inputs are freed only when it ends, so this much is held longer than without graphs.
 _MOST_FREED_BYTES = 128 << 20
+# It may hold this many times as much to end where nothing but a small buffer is copied.
+_STRETCH, _SMALL_COPY_BYTES = 8, 1 << 20
 # Where memory is to be spared, no part holds more than this share of the pass's peak without graphs.
 _MOST_OF_PEAK = 1.02
 # As torch's allocator aligns.
@@ -47,20 +49,43 @@ def cut(plan: Plan, held: Collection[str], spare_memory: bool) -> list[Part]:
     # What is alive before each step if no graph is used.
     alive = list(itertools.accumulate(changes, initial=sum(sizes[name] for name in plan.inputs)))
     limit = _MOST_OF_PEAK * max(map(operator.add, alive, added), default=0)
-    runs: list[list[Step]] = []
-    made: set[str] = set()
-    freed = room = 0
-    for step, before in zip(plan.steps, alive):
-        is_full = not runs or len(runs[-1]) == _MOST_STEPS or freed > _MOST_FREED_BYTES
-        if spare_memory and not is_full:
-            is_full = _allocated_bytes([*runs[-1], step], sizes) > room
-        if is_full or step.obstacle or runs[-1][0].obstacle:
-            runs.append([])
-            made, freed, room = set(), 0, int(limit) - before
-        runs[-1].append(step)
-        made.update(step.allocations)
-        freed += sum(sizes[name] for name in step.released if name not in made)
-    return [_part(steps) for steps in runs]
+    copied = _bytes_in_scratch(plan.steps, sizes)
+
+    def end_of_part(start: int) -> int:
+        """Of the places where it may end, the last that needs no copy out of scratch memory, if one does."""
+        made: set[str] = set()
+        freed, without_copy = 0, None
+        for end, step in enumerate(plan.steps[start:], start):
+            if end > start:
+                without_copy = end if copied[end] <= _SMALL_COPY_BYTES else without_copy
+                if step.obstacle or plan.steps[start].obstacle:
+                    return end
+                is_full = end - start == _MOST_STEPS or freed > _MOST_FREED_BYTES * (
+                    1 if without_copy else _STRETCH
+                )
+                if spare_memory and not is_full:
+                    is_full = _allocated_bytes(plan.steps[start : end + 1], sizes) > int(limit) - alive[start]
+                if is_full:
+                    return without_copy or end
+            made.update(step.made)
+            freed += sum(sizes[name] for name in step.released if name not in made)
+        return len(plan.steps)
+
+    ends = [0]
+    while ends[-1] < len(plan.steps):
+        ends.append(end_of_part(ends[-1]))
+    return [_part(plan.steps[start:end]) for start, end in itertools.pairwise(ends)]
+
+
+def _bytes_in_scratch(steps: Sequence[Step], sizes: Counter[str]) -> list[int]:
+    """Before each step, those of the results that libraries have allocated and that a later step frees."""
+    returned = {name for step in steps if not step.obstacle for name in step.returned}
+    passing = returned.intersection(name for step in steps for name in step.released)
+
+    def total(names: Sequence[str]) -> int:
+        return sum(sizes[name] for name in names if name in passing)
+
+    return list(itertools.accumulate((total(x.returned) - total(x.released) for x in steps), initial=0))
 
 
 def _allocated_bytes(steps: list[Step], sizes: Counter[str]) -> int:

@@ -75,6 +75,10 @@ class Timer(Observer):
         return outputs
 
 
+# Only the total of their results is specified.
+_TERMS = (P.strip_sums, P.partial_products, P.depthwise_sums)
+
+
 class RegionChecker(Observer):
     """Runs each region again through torch's own ops, on the same operands."""
 
@@ -102,10 +106,7 @@ class RegionChecker(Observer):
                 x.dtype in LOW_PRECISION for node in region.nodes for x in (*node.inputs, node.output)
             )
             for value, got, want in zip(compiled.results[index], results, expected):
-                if value.node and value.node.prim in (
-                    P.strip_sums,
-                    P.partial_products,
-                ):  # Only their total is specified.
+                if any(map(value.made_by, _TERMS)):
                     got, want = got.sum(0), want.sum(0)
                 if not _is_close(got, want, 0.03 if is_coarse else 1e-3):
                     self.first_wrong = region

@@ -16,7 +16,7 @@ from fusionbackend.lowering.ir.matching import operand_of, unstretched
 from fusionbackend.lowering.symbolic.sizes import Shape, depends_on_data, hint, product
 from fusionbackend.lowering.symbolic.strides import reshape_groups
 
-_NOT_IN_NVFUSER = (P.scatter, P.flip, P.strip_sums, P.piece)
+_NOT_IN_NVFUSER = (P.scatter, P.flip, P.strip_sums, P.piece, *P.WINDOWS)
 # nvFuser 0.2.36 fails on a reduction that spans blocks and cannot be vectorised.
 _LONGEST_ODD_REDUCTION = 8192
 

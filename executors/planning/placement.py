@@ -1,6 +1,7 @@
 """Decides which values get a buffer, and with what strides. All others are computed where they are used."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -219,8 +220,7 @@ class Placement:
         for node in self.program.nodes:
             if node.output in self.buffers or not (self._is_fused(node) or node.prim.kind is Kind.VIEW):
                 continue
-            repeats = self.unrolled_length(node) if node.prim.kind is Kind.REDUCTION else 1
-            if repeats is None:
+            if (repeats := self._repeats(node)) is None:
                 self._require(node.output)
             elif node.prim is not P.copy:
                 expression = self._expression(node, repeats, expressions)
@@ -233,6 +233,16 @@ class Placement:
                     expressions[value] = self._expression(node, repeats, expressions)
                 else:
                     self._require(value)
+
+    def _repeats(self, node: Node) -> int | None:
+        """How many elements of its operand each of its own reads, or None if it needs a buffer."""
+        if node.prim in P.WINDOWS:
+            widths = (
+                -(-width // step) if node.prim is P.window_spread else width
+                for width, step, _ in node.params["axes"]
+            )
+            return None if node.prim is P.largest_tap else math.prod(widths)
+        return self.unrolled_length(node) if node.prim.kind is Kind.REDUCTION else 1
 
     def _expression(self, node: Node, repeats: int, known: dict[Value, _Expression]) -> _Expression:
         work = {id(node)}

@@ -11,7 +11,7 @@ import torch
 
 from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
 from fusionbackend.executors.planning.placement import Placement
-from fusionbackend.executors.triton import autotune, rewrites
+from fusionbackend.executors.triton import autotune, depthwise, rewrites
 from fusionbackend.executors.triton.attention import regions as attention
 from fusionbackend.executors.triton.attention.regions import ATTENTION_LAYOUTS, AttentionRegion
 from fusionbackend.executors.triton.codegen.formulas import formula
@@ -27,7 +27,7 @@ from fusionbackend.executors.triton.products.skeleton import Skeleton
 from fusionbackend.executors.triton.products.thin import ThinKernel
 from fusionbackend.executors.triton.products.vectors import VectorKernel, with_vector_products
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Kind, Node, Primitive, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.symbolic.sizes import Shape, depends_on_data
 
@@ -37,6 +37,8 @@ _SKELETONS = {
     P.partial_products: ThinKernel,
     P.listed_matmul: ProductKernel.grouped,
     P.listed_outer: OuterKernel,
+    P.depthwise: depthwise.DepthwiseKernel,
+    P.depthwise_sums: depthwise.DepthwiseKernel,
 }
 
 
@@ -77,18 +79,18 @@ class TritonExecutor(Executor):
         values = [*program.inputs, *(node.output for node in program.nodes)]
         return self._card(next((value.device for value in values if value.device.type == "cuda"), None))
 
-    def _generates(self, form: Form, device: torch.device) -> bool:
+    def _uses(self, form: Form, device: torch.device) -> bool:
         return device.type == self._device_type and form in self._card(device).forms
 
-    def multiplies_thin(self, device: torch.device) -> bool:
-        return self._generates(Form.THIN, device)
+    def generates(self, prim: Primitive, device: torch.device) -> bool:
+        return self._uses(Form.THIN, device) if prim is P.thin_product else device.type == self._device_type
 
     def _multiplies_groups(self, node: Node) -> bool:
         if node.prim not in (P.grouped_matmul, P.grouped_outer) or node.output.dtype not in LOW_PRECISION:
             return False
         sizes = tuple(size for value in node.inputs for size in value.shape)
         is_filled = 0 not in sizes and not depends_on_data(sizes)
-        return is_filled and self._generates(Form.GROUPED, node.output.device)
+        return is_filled and self._uses(Form.GROUPED, node.output.device)
 
     def unstored_operands(self, node: Node) -> Sequence[Value]:
         side = groups.picked_side(node) if self._multiplies_groups(node) else None
@@ -122,7 +124,10 @@ class TritonExecutor(Executor):
 
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         card = self._card_for(program)
-        if (listed := rewrites.prepare_products(program, owned, card.processors)) is not program:
+        candidates = filter(depthwise.is_depthwise, program.nodes)
+        convolutions = {node for node in candidates if self._uses(Form.DEPTHWISE, node.output.device)}
+        listed = rewrites.prepare_skeletons(program, input_strides, owned, convolutions, card.processors)
+        if listed is not program:
             program, owned = listed, set(filter(self.claims, listed.nodes))
         return rewrites.prepare(program, input_strides, owned, card.processors, card.shared_bytes)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 
 from fusionbackend.executors.planning.layouts import natural_strides
 from fusionbackend.executors.planning.placement import unrolled_length
+from fusionbackend.executors.triton import depthwise
 from fusionbackend.executors.triton.attention.lists import with_lists
 from fusionbackend.executors.triton.attention.regions import (
     ATTENTION_LAYOUTS,
@@ -58,18 +59,29 @@ def prepare(
     return rewrite(program, rule)
 
 
-def prepare_products(program: Program, owned: Set[Node], processors: int) -> Program:
-    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
-        if node not in products:
-            return None
-        return [
-            in_parts(*operands, processors=processors)
-            if node.prim is P.thin_product
-            else groups.with_lists(node, operands)
-        ]
+def prepare_skeletons(
+    program: Program,
+    input_strides: Sequence[Shape | None],
+    owned: Set[Node],
+    convolutions: Set[Node],
+    processors: int,
+) -> Program:
+    """Give products, and the `convolutions` whose layout suits, the forms that their kernels take."""
 
-    products = {node for node in owned if node.prim in (P.thin_product, P.grouped_matmul, P.grouped_outer)}
-    return rewrite(program, rule) if products else program
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        if node not in chosen:
+            return None
+        if node in convolutions:
+            return [depthwise.as_depthwise(node, operands, natural, processors)]
+        if node.prim is P.thin_product:
+            return [in_parts(*operands, processors=processors)]
+        return [groups.with_lists(node, operands)]
+
+    chosen = {node for node in owned if node.prim in (P.thin_product, P.grouped_matmul, P.grouped_outer)}
+    if convolutions:
+        natural = natural_strides(program, input_strides, lambda _: ATTENTION_LAYOUTS)
+        chosen.update(node for node in convolutions if depthwise.has_channels_together(node, natural))
+    return rewrite(program, rule) if chosen else program
 
 
 def _read_whole(program: Program) -> set[Value]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusionbackend.lowering.ir.nodes import IRError, Node, Program
+from fusionbackend.lowering.ir.nodes import IRError, Node, Primitive, Program
 from fusionbackend.lowering.ir.verify import verify
 
 # Takes a stage's name, the program after it, and the seconds that it took.
@@ -29,8 +29,8 @@ class Context:
     compiles_quickly: bool = True
     # Whether some executor generates attention kernels for a device.
     scores_attention: Callable[[torch.device], bool] = lambda _: False
-    # Whether some executor multiplies bfloat16 by thin float32 matrices on a device's tensor cores.
-    multiplies_thin: Callable[[torch.device], bool] = lambda _: False
+    # Whether some executor has a fast kernel on a device for a primitive that only a rewrite brings in.
+    generates: Callable[[Primitive, torch.device], bool] = lambda *_: False
     # Whether some library runs an `attention` node from its window and lengths, with no matrix for them.
     takes_flags: Callable[[Node], bool] = lambda _: False
     # Whether a stage that may not assume may still rely on generous bounds, which each call then checks.

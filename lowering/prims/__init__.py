@@ -1,6 +1,7 @@
 """The primitives. Each is defined in one place, with its shape rule, torch reference and VJP rule."""
 
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
+from fusionbackend.lowering.prims.depthwise import depthwise, depthwise_sums
 from fusionbackend.lowering.prims.effects import assertion, assumption
 from fusionbackend.lowering.prims.foreign import foreign, generator_state, require_zero, wait
 from fusionbackend.lowering.prims.grouped import (
@@ -166,3 +167,4 @@ from fusionbackend.lowering.prims.views import (
     transpose,
     viewed,
 )
+from fusionbackend.lowering.prims.windows import WINDOWS, largest_tap, taps_of, window_spread, window_sum

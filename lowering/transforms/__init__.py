@@ -11,6 +11,7 @@ from fusionbackend.lowering.transforms.experts.permutations import invert_permut
 from fusionbackend.lowering.transforms.experts.routing_weights import weigh_narrow_rows
 from fusionbackend.lowering.transforms.heads.chunking import chunk_losses
 from fusionbackend.lowering.transforms.joined_slices import join_slices
+from fusionbackend.lowering.transforms.pooling import write_out_pooling
 from fusionbackend.lowering.transforms.scatter_onto_sums import scatter_onto_sums
 from fusionbackend.lowering.transforms.siblings import merge_siblings
 from fusionbackend.lowering.transforms.wide_gradients import widen_gradients
@@ -24,6 +25,7 @@ BEFORE_DIFFERENTIATION = [
     Stage("attention", rewrite_attention),
     Stage("written_out_attention", fuse_written_out_attention),
     Stage("flag_plain_scores", flag_plain_scores),
+    Stage("write_out_pooling", write_out_pooling),
     Stage("merge_siblings", merge_siblings),
     Stage("weigh_narrow_rows", weigh_narrow_rows),
     Stage("invert_permutations", invert_permutations),

@@ -34,7 +34,7 @@ def take_thin_products(program: Program, context: Context) -> Program:
     sides = {
         node: side
         for node in program.nodes
-        if _is_wide_product(node) and context.multiplies_thin(node.output.device)
+        if _is_wide_product(node) and context.generates(P.thin_product, node.output.device)
         for side in (0, 1)
         if _is_low_rank(node.output.shape[1 - side], node.inputs[side].shape)
         and _is_widened(node.inputs[side])
@@ -122,7 +122,7 @@ def round_short_products(program: Program, context: Context) -> Program:
         if node.prim is P.add and may_add:
             return any(_is_plain(a) and is_only_scaled(b) for a, b in (node.inputs, node.inputs[::-1]))
         is_short = _is_wide_product(node) and _is_low_rank(node.inputs[0].shape[1], value.shape)
-        return is_short and len(node.inputs) == 2 and context.multiplies_thin(value.device)
+        return is_short and len(node.inputs) == 2 and context.generates(P.thin_product, value.device)
 
     def is_only_scaled(value: Value) -> bool:
         """Whether an addend can join the product, which it cannot behind a mask."""

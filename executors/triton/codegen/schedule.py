@@ -90,7 +90,7 @@ def copy_count(updates_per_element: int) -> int:
     return min(updates_per_element // 32, 256) if updates_per_element >= 1024 else 1
 
 
-def _column_block(columns: int, most: int) -> int:
+def column_block_for(columns: int, most: int) -> int:
     """The widest block that wastes few lanes on the last tile of a row."""
     block = min(power_of_two(columns), most)
     while block > 16 and -columns % block > columns // 8:
@@ -111,7 +111,7 @@ def elementwise_domain(flat: Body) -> Domain:
     }
     for columns in sorted(divisors, key=lambda size: (hint(size), str(size))):
         rows, likely = exact_quotient(count, columns), hint(columns)
-        if rows is not None and likely >= 16 and -likely % _column_block(likely, _TILE) <= likely // 3:
+        if rows is not None and likely >= 16 and -likely % column_block_for(likely, _TILE) <= likely // 3:
             return Domain(rows, columns)
     return flat.domain
 
@@ -142,10 +142,10 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
 
     if not reduces_rows:
         if transposed > 0.05 and not strips:
-            width = _column_block(columns, 64)
+            width = column_block_for(columns, 64)
             return Schedule(domain, min(4096 // width, most_rows), width, warps=8)
         tile = clamp(power_of_two(rows * columns // processors), 128, _TILE)
-        width = _column_block(columns, tile)
+        width = column_block_for(columns, tile)
         height = min(tile // width, most_rows)
         return Schedule(domain, height, width, clamp(height * width // 128, 1, 4), strips=strips)
 

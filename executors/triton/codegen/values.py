@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -11,7 +12,14 @@ from fusionbackend.executors.triton.codegen.terms import Term, Terms
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims.elements import ElementWalker
-from fusionbackend.lowering.symbolic.arithmetic import floor_div, linearize, mod, row_major_strides
+from fusionbackend.lowering.prims.windows import Axes
+from fusionbackend.lowering.symbolic.arithmetic import (
+    floor_div,
+    linearize,
+    mod,
+    nonnegative,
+    row_major_strides,
+)
 from fusionbackend.lowering.symbolic.sizes import Expr, Shape, Size, product
 from fusionbackend.lowering.symbolic.strides import extent
 
@@ -96,6 +104,65 @@ class Values(ElementWalker[Term]):
         index = linearize(at, row_major_strides(shape))
         data = (floor_div(index, 4), mod(index, 4), stream)
         return self.terms.make("uniform", [self.value_at(node.inputs[0], ())], torch.float32, data, [index])
+
+    def _inside(self, x: Value, at: Shape, guards: Guards, *margins: Size) -> tuple[Term, Guards]:
+        """Whether `x` has these coordinates and no margin is negative, and the guards for reading there."""
+        tests = [*at, *(size - 1 - index for size, index in zip(x.shape, at)), *margins]
+        conditions = [self.is_nonnegative(test) for test in tests if not nonnegative(test)]
+        holds = self._combined("bitwise_and", conditions or [self.terms.constant(True, torch.bool)])
+        return holds, tuple(dict.fromkeys([*guards, *conditions]))
+
+    def _taps(self, x: Value, at: Shape, guards: Guards, axes: Axes) -> Iterator[tuple[Term, Term]]:
+        """For each tap of a window, whether it lies in the image, and its element."""
+        leading, sides = at[: -len(axes)], at[-len(axes) :]
+        for tap in P.taps_of(axes):
+            source = (
+                *leading,
+                *(i * step + k - padding for i, k, (_, step, padding) in zip(sides, tap, axes)),
+            )
+            is_inside, within = self._inside(x, source, guards)
+            yield is_inside, self.value_at(x, source, within)
+
+    def _largest_tap(self, node: Node, at: Shape, guards: Guards, axes: Axes, **_: object) -> Term:
+        terms, flag = self.terms, functools.partial(self.terms.pointwise, dtype=torch.bool)
+        best, chosen = terms.constant(-math.inf, node.inputs[0].dtype), terms.constant(0, torch.int8)
+        for tap, (is_inside, x) in reversed(list(enumerate(self._taps(node.inputs[0], at, guards, axes)))):
+            wins = [is_inside]
+            if best.op != "constant":
+                wins += [flag("eq", [best, best]), flag("bitwise_not", [flag("lt", [x, best])])]
+            best, chosen = (
+                self.select(wins, x, best),
+                self.select(wins, terms.constant(tap, torch.int8), chosen),
+            )
+        return chosen
+
+    def _if_chosen(self, chosen: Sequence[Value], at: Shape, guards: Guards, tap: Size) -> list[Term]:
+        number = self.terms.convert(self.terms.index(tap), torch.int8)
+        return [
+            self.terms.pointwise("eq", [self.value_at(x, at, guards), number], torch.bool) for x in chosen
+        ]
+
+    def _window_sum(self, node: Node, at: Shape, guards: Guards, axes: Axes, **_: object) -> Term:
+        (x, *chosen), zero = node.inputs, self.terms.constant(0, node.output.dtype)
+        items = [
+            self.select([is_inside, *self._if_chosen(chosen, at, guards, tap)], element, zero)
+            for tap, (is_inside, element) in enumerate(self._taps(x, at, guards, axes))
+        ]
+        return self._combined("add", items)
+
+    def _window_spread(self, node: Node, at: Shape, guards: Guards, axes: Axes, **_: object) -> Term:
+        (g, *chosen), zero, items = node.inputs, self.terms.constant(0, node.output.dtype), []
+        widths, steps, paddings = zip(*axes)
+        padded = [index + padding for index, padding in zip(at[-len(axes) :], paddings)]
+        for back in itertools.product(*(range(-(-width // step)) for width, step in zip(widths, steps))):
+            window = (*at[: -len(axes)], *(floor_div(i, step) - k for i, k, step in zip(padded, back, steps)))
+            tap = tuple(mod(i, step) + k * step for i, k, step in zip(padded, back, steps))
+            counts, within = self._inside(
+                g, window, guards, *(width - 1 - k for width, k in zip(widths, tap))
+            )
+            is_chosen = self._if_chosen(chosen, window, within, linearize(tap, row_major_strides(widths)))
+            items.append(self.select([counts, *is_chosen], self.value_at(g, window, within), zero))
+        return self._combined("add", items)
 
     def _transfer(self, node: Node, at: Shape, guards: Guards, **_: object) -> Term:
         (scalar,) = node.inputs

@@ -29,6 +29,7 @@ class Form(enum.Flag):
     GROUPED = enum.auto()
     FEW_ROWS = enum.auto()
     VECTORS = enum.auto()
+    DEPTHWISE = enum.auto()
 
 
 # By compute capability, the forms that have been timed against the libraries. No other is used on a GPU.

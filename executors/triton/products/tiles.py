@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fusionbackend.executors.triton.codegen.body import Domain
-from fusionbackend.executors.triton.codegen.schedule import Schedule, clamp, power_of_two
+from fusionbackend.executors.triton.codegen.schedule import Schedule, clamp, column_block_for, power_of_two
 from fusionbackend.lowering.symbolic.sizes import hint
 
 
@@ -65,3 +65,9 @@ def for_vectors(domain: Domain, weights: int, processors: int) -> Schedule:
     width = power_of_two(hint(domain.columns))
     height = _at_most(min(16384 // (weights * width), hint(domain.rows) // (2 * processors)))
     return Schedule(domain, height, width, warps=clamp(width // 256, 2, 16))
+
+
+def for_depthwise(channels: int, per_thread: int) -> Tile:
+    """Its rows are runs of results, and each thread takes some channels of one run."""
+    width = column_block_for(channels, 32)
+    return Tile(128 * per_thread // width, width, depth=1, warps=4, stages=1)

@@ -27,6 +27,7 @@ def fixed(values, dtype=None):
 ANY, POSITIVE, UNIT = real(2, 3), real(2, 3, low=0.5), real(2, 3, low=-0.9, high=0.9)
 ROWS, COLUMNS = fixed([2, 0, 2]), fixed([1, 3, 1])
 ENDS = fixed([2, 2, 5], torch.int32)
+WINDOWS = ((3, 2, 1), (2, 1, 0))
 CONVOLUTION = ((2, 1), (1, 0), (1, 1), False, (0, 0), 2)
 POOLS = {
     "_adaptive_avg_pool2d": ((2, 2),),
@@ -155,6 +156,22 @@ CASES = [
             [real(1, 2, 2, 2), real(1, 2, 5, 4)],
         )
         for op in POOLS
+    ),
+    *(
+        case
+        for chosen in ([], [lambda: torch.tensor([[[3, 2], [1, 5]]], dtype=torch.int8)])
+        for case in (
+            (
+                "window_sum",
+                functools.partial(P.window_sum, axes=WINDOWS, shape=(1, 2, 2)),
+                [real(1, 4, 3), *chosen],
+            ),
+            (
+                "window_spread",
+                functools.partial(P.window_spread, axes=WINDOWS, shape=(1, 4, 3)),
+                [real(1, 2, 2), *chosen],
+            ),
+        )
     ),
     ("erfinv", P.erfinv, [UNIT]),
     *((name, PRIMITIVES[name], [ANY]) for name in ("erfcx", "log_ndtr", "bessel_i0", "bessel_i1")),

@@ -520,6 +520,7 @@ def written_out_attention(x):
 
 
 ENDS = tensor(3, dtype=torch.int32)
+POOLING = {"op": "avg_pool2d", "shape": (1, 2, 2), "settings": ((2,), (), 0, False, True, None)}
 SORT = {"dim": 0, "descending": False, "count": None, "stable": True}
 single = functools.partial(tensor, dtype=torch.float32)
 
@@ -552,6 +553,7 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
         "flag_plain_scores": lambda: build(plain_scores, half(1, 2, 64, 16)),
         "merge_siblings": lambda: build(siblings, *SIBLINGS),
         "chunk_losses": loss,
+        "write_out_pooling": lambda: build(functools.partial(P.pool, **POOLING), tensor(1, 4, 4)),
         "weigh_narrow_rows": lambda: build(weighed, tensor(6, 2), tensor(3, 2, 4), ENDS, tensor(6, 1)),
         "invert_permutations": lambda: build(lambda x: P.gather(x, P.order(x, **SORT)), tensor(5)),
         "take_thin_products": lambda: build(
@@ -570,7 +572,7 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
     before = builder.finish(matched.outputs, matched.symbols)
     untouched = listing(before)
     is_scored = lambda device: name == "written_out_attention"  # noqa: E731
-    after = staged(name, before, scores_attention=is_scored, takes_flags=bool, multiplies_thin=bool)
+    after = staged(name, before, scores_attention=is_scored, takes_flags=bool, generates=lambda *_: True)
     assert names(after) != names(before)
     assert [node.scope.name for node in nodes_of(after, P.assertion)] == ["checked"]
     assert listing(before) == untouched
