@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from fusionbackend.pipeline import compile_graph as compile_graph
     from fusionbackend.reporting.document import Report as Report
     from fusionbackend.reporting.output import clear_reports as clear_reports
+    from fusionbackend.reporting.output import current_report as current_report
     from fusionbackend.reporting.output import reports as reports
     from fusionbackend.reporting.records import CheckReport as CheckReport
     from fusionbackend.reporting.records import FailureReport as FailureReport
+    from fusionbackend.reporting.records import Finding as Finding
     from fusionbackend.reporting.records import GraphReport as GraphReport
     from fusionbackend.reporting.records import PassReport as PassReport
     from fusionbackend.reporting.records import RegionReport as RegionReport
@@ -30,13 +32,14 @@ _HOMES = {
     "reporting.records": [
         "CheckReport",
         "FailureReport",
+        "Finding",
         "GraphReport",
         "PassReport",
         "RegionReport",
         "SubgraphReport",
     ],
     "reporting.document": ["Report"],
-    "reporting.output": ["clear_reports", "reports"],
+    "reporting.output": ["clear_reports", "current_report", "reports"],
     "splitter": ["Fallback"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]

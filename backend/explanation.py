@@ -14,6 +14,8 @@ from fusionbackend.lowering import torch_internals
 from fusionbackend.options import read_options
 from fusionbackend.pipeline import compile_with
 from fusionbackend.reporting.document import Report
+from fusionbackend.reporting.output import current_report
+from fusionbackend.watching import frames
 
 
 def explain(function: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:
@@ -33,12 +35,14 @@ def explain(function: Callable[..., Any], /, *args: Any, measure: bool = False, 
         compilations.append(Compilation(options, Timer() if measure else None))
         return compile_with(compilations[-1], graph, example_inputs)
 
+    frames.retry_skipped()
+    known = len(current_report().frames)
     with torch_internals.without_recompile_limit():
         result = torch.compile(function, backend=backend)(*args, **kwargs)
     _run_backward(result)
     for compilation in compilations:
         compilation.observer = None
-    return Report([compilation.report for compilation in compilations])
+    return Report([compilation.report for compilation in compilations], current_report().frames[known:])
 
 
 def _run_backward(result: Any) -> None:

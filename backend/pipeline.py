@@ -28,9 +28,15 @@ from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.boundary import CompiledSubgraph
 from fusionbackend.runtime.comparison import Checked
 from fusionbackend.splitter import Fallback, Split, Subgraph, origin_of, split_graph
-from fusionbackend.splitter.weight import heaviest
+from fusionbackend.splitter.weight import heaviest, ops_in, work_of
+from fusionbackend.watching import frames
+from fusionbackend.watching.calls import watched
+from fusionbackend.watching.waits import waits_in
 
 Runner = Callable[..., Any]
+
+# `torch.compile` imports this file before it traces, and Dynamo may give up on a function before any graph.
+frames.follow()
 
 
 def compile_graph(
@@ -46,6 +52,14 @@ def compile_graph(
 
 
 def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
+    if not compilation.is_listed:
+        return _compiled(compilation, graph, example_inputs)
+    frames.note_graph(compilation)
+    compilation.report.losses += waits_in(graph)
+    return watched(_compiled(compilation, graph, example_inputs), compilation, graph)
+
+
+def _compiled(compilation: Compilation, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
     calls = [node for node in graph.graph.nodes if node.op.startswith("call_")]
     start = origin_of(calls[0]) if calls else Origin()
     report, options = compilation.report, compilation.options
@@ -53,8 +67,9 @@ def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs
     compilation.dump("dynamo_graph.py", lambda: graph.code)
 
     def whole_graph_falls_back(cause: Unsupported) -> Runner:
-        fallback = Fallback(cause.reason, "the whole graph", cause.detail, start.file, start.line)
-        report.subgraphs = [SubgraphReport(0, "fallback", len(calls), [fallback])]
+        fallback = Fallback.of(cause, Origin("the whole graph", start.file, start.line))
+        ops, work = len(ops_in(graph, calls)), work_of(graph, calls)
+        report.subgraphs = [SubgraphReport(0, "fallback", ops, [fallback], work=work)]
         return graph.forward
 
     try:
@@ -89,12 +104,9 @@ def _split(graph: fx.GraphModule, example_inputs: Sequence[Any], compilation: Co
         has_kernel = functools.partial(any_scores_attention, compilation.executors)
         split = split_graph(graph, example_inputs, compilation.options.fallback_ops, has_kernel)
     report.lowering_seconds = time.perf_counter() - started
-    report.subgraphs = [
-        SubgraphReport(
-            index, "supported" if part.lowered else "fallback", len(part.nodes), list(part.fallbacks)
-        )
-        for index, part in enumerate(split.subgraphs)
-    ]
+    for index, part in enumerate(split.subgraphs):
+        kind, (ops, work) = "supported" if part.lowered else "fallback", split.size_of(part)
+        report.subgraphs.append(SubgraphReport(index, kind, ops, list(part.fallbacks), work=work))
     compilation.refuse_fallbacks()
     return split
 

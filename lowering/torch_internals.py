@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
@@ -13,6 +15,8 @@ import torch.nn.attention
 from torch._C._dynamo import guards as _guards
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo import convert_frame, symbolic_convert
+from torch._dynamo import types as dynamo_types
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import TypeSource
 from torch._guards import TracingContext, detect_fake_mode
@@ -37,6 +41,7 @@ data_attribute = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 COMPILE_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 # A backend raises these to make Dynamo trace again.
 RESTARTS = (torch._dynamo.exc.RestartAnalysis,)
+forget_traces = torch._dynamo.eval_frame.reset_code
 
 # Several times cheaper to call than `torch.empty_strided` and `as_strided`. The view's offset is
 # relative to its base's, and autograd does not know that it is a view.
@@ -488,6 +493,66 @@ def nested_compiles_allowed() -> Iterator[None]:
         yield
     finally:
         frames.set_eval_frame_override(before)
+
+
+class DynamoFrame(NamedTuple):
+    """A call of a function for which Dynamo has no trace that fits."""
+
+    code: CodeType
+    backend: Any
+    # The `mode` and `options` that the backend will get.
+    settings: dict[str, Any]
+    # Whether Dynamo has traces of it, and whether it raises where it would otherwise run it in eager.
+    is_known: bool
+    is_strict: bool
+
+
+def follow_dynamo(
+    around: Callable[[DynamoFrame, Callable[[], Any]], Any], on_break: Callable[[str, str], None]
+) -> None:
+    """`around` is to call the function that traces a frame. `on_break` gets a reason and a stack trace."""
+    converter: Any = convert_frame.ConvertFrameAssert
+    tracer: Any = symbolic_convert.InstructionTranslatorBase
+    convert, log_break = converter.__call__, tracer.log_graph_break
+
+    def converted(self: Any, frame: Any, entry: Any, *rest: Any, skip: int = 0) -> Any:
+        backend = self
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+            # DDP puts the method of an optimizer of its own in between.
+            backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
+        is_wrapped = isinstance(backend, torch._TorchCompileWrapper)
+        function, settings = (backend.compiler_fn, backend.kwargs) if is_wrapped else (backend, {})
+        is_strict = bool(self._one_graph or self._box.error_on_graph_break)
+        seen = DynamoFrame(frame.f_code, function, settings, entry is not None, is_strict)
+        return around(seen, functools.partial(convert, self, frame, entry, *rest, skip=skip))
+
+    def logged(self: Any, code_options: Any, reason: str = "", **more: Any) -> None:
+        stack = getattr(more.get("exc"), "real_stack", more.get("user_stack"))
+        on_break(reason, "".join(traceback.format_list(stack or TracingContext.extract_stack())))
+        log_break(self, code_options, reason, **more)
+
+    converter.__call__, tracer.log_graph_break = converted, logged
+
+
+def failed_guards(code: CodeType) -> list[str]:
+    """Each new trace of a function adds one for each older trace, that which was used last first."""
+    return torch._dynamo.utils.guard_failures.get(code, [])
+
+
+def in_eager_for_now() -> Any:
+    """Runs a frame as Dynamo does past the recompile limit, but has it ask again at the next miss."""
+    run_only = dynamo_types.FrameAction.RUN_ONLY
+    return dynamo_types.ConvertFrameReturn(dynamo_types.FrameExecStrategy(run_only, run_only), False)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def autograd_time(node: Any = None) -> int:
+    """Counts the autograd nodes that this thread had made before a node, or has made so far."""
+    return torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
 
 
 with_python_decompositions = enable_python_dispatcher

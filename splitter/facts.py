@@ -1,6 +1,5 @@
 """What the splitter knows of each node of a graph, and of the memory that tensors share."""
 
-import linecache
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.modes import Mode
 from fusionbackend.lowering.recording.records import RecordedNode, TensorMeta
 from fusionbackend.lowering.unsupported import Reason, Unsupported
+from fusionbackend.splitter.origins import code_at
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,12 @@ class Fallback:
     module: str = ""
     # The text of that line.
     code: str = ""
+    # The bytes that the op moves in eager. It is 0 if its whole subgraph or graph falls back for one cause.
+    work: int = 0
 
     @staticmethod
     def of(cause: Unsupported, origin: Origin) -> "Fallback":
-        code = linecache.getline(origin.file, origin.line).strip()
+        code = code_at(origin.file, origin.line)
         return Fallback(cause.reason, origin.op, cause.detail, origin.file, origin.line, origin.module, code)
 
 

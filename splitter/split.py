@@ -32,7 +32,7 @@ from fusionbackend.splitter.preparing.subclasses import has_wrappers, unwrapped
 from fusionbackend.splitter.preparing.vmaps import close_vmaps
 from fusionbackend.splitter.stitching import Runner, Subgraph
 from fusionbackend.splitter.symbols import symbols_in
-from fusionbackend.splitter.weight import heaviest
+from fusionbackend.splitter.weight import heaviest, ops_in, work_of
 
 # Makes a rewritten graph's function take and give what the graph did before.
 Border = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -102,7 +102,11 @@ class Split:
             symbols=symbols,
             outputs=list(filter(is_needed_outside, nodes)),
             found=tuple(name for node in nodes for name in sources.finders.get(node, ())),
-            fallbacks=[fallback for node in nodes if (fallback := analysis.facts[node].fallback)],
+            fallbacks=[
+                dataclasses.replace(fallback, work=work_of(self._module, [node]))
+                for node in nodes
+                if (fallback := analysis.facts[node].fallback)
+            ],
             settings=KernelSettings.under(analysis.facts[node].mode for node in nodes),
             rerun_by=rerun_by,
         )
@@ -171,6 +175,10 @@ class Split:
         }
         node = heaviest(self._module, facts, causes)
         return None if node is None else causes[node]
+
+    def size_of(self, subgraph: Subgraph) -> tuple[int, int]:
+        """The number of its ops, and their work."""
+        return len(ops_in(self._module, subgraph.nodes)), work_of(self._module, subgraph.nodes)
 
     def modes_of(self, subgraph: Subgraph) -> dict[fx.Node, Mode]:
         return {node: self._analysis.facts[node].mode for node in subgraph.nodes}

@@ -1,4 +1,4 @@
-"""Estimates whether a graph's fallbacks hold so much of its work that another compiler should have it."""
+"""Estimates the work of a graph's nodes, and whether so much falls back that Inductor should have it."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -21,26 +21,44 @@ def heaviest(
     module: torch.nn.Module, nodes: Iterable[fx.Node], in_eager: Iterable[fx.Node]
 ) -> fx.Node | None:
     """The costliest of the nodes that run `in_eager`, if together those are a heavy part of all `nodes`."""
-    costs = {node: _cost(module, node) for node in in_eager}
+    costs = {node: _weight(module, node) for node in in_eager}
     if not costs:
         return None
     share = sum(costs.values())
-    whole = share + sum(_cost(module, node) for node in nodes if node not in costs)
+    whole = share + sum(_weight(module, node) for node in nodes if node not in costs)
     return (
         max(costs, key=costs.__getitem__) if share >= max(_LEAST_HEAVY_BYTES, _HEAVY_SHARE * whole) else None
     )
 
 
-def _cost(module: torch.nn.Module, node: fx.Node) -> float:
-    if torch_internals.is_flex_attention(node.target):  # In eager it stores every score.
-        return float("inf")
-    if node.op not in ("call_function", "call_method"):
-        return 0
-    attributes = (
-        operator.attrgetter(str(x.target))(module) for x in node.all_input_nodes if x.op == "get_attr"
-    )
-    if bodies := [each for each in attributes if isinstance(each, fx.GraphModule)]:
-        return sum(_cost(body, inner) for body in bodies for inner in body.graph.nodes)
+def work_of(module: torch.nn.Module, nodes: Iterable[fx.Node]) -> int:
+    """The bytes that they move in eager, at the sizes of compile time."""
+    return sum(map(_cost, ops_in(module, nodes)))
+
+
+def ops_in(module: torch.nn.Module, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """The calls among the nodes, with those of a nested graph in place of the call that runs it."""
+    ops = []
+    for node in (node for node in nodes if node.op.startswith("call_")):
+        holders = [x for x in node.all_input_nodes if x.op == "get_attr"] + [node] * (
+            node.op == "call_module"
+        )
+        attributes = (operator.attrgetter(str(x.target))(module) for x in holders)
+        bodies = [each for each in attributes if isinstance(each, fx.GraphModule)]
+        if bodies and not torch_internals.is_flex_attention(node.target):
+            ops += [inner for body in bodies for inner in ops_in(body, body.graph.nodes)]
+        else:
+            ops.append(node)
+    return ops
+
+
+def _weight(module: torch.nn.Module, node: fx.Node) -> float:
+    """In eager, flex attention stores every score, so it is heavy at any size."""
+    is_flex = any(torch_internals.is_flex_attention(op.target) for op in ops_in(module, [node]))
+    return float("inf") if is_flex else work_of(module, [node])
+
+
+def _cost(node: fx.Node) -> int:
     read, written = (
         _by_memory(each.meta.get("example_value") for each in group)
         for group in (node.all_input_nodes, [node])

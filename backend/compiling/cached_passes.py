@@ -19,7 +19,7 @@ from fusionbackend.lowering.ir import Kind, Program
 from fusionbackend.lowering.ir.printer import format_program
 from fusionbackend.lowering.ir.stages import Watcher
 from fusionbackend.lowering.modes import KernelSettings
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.reporting.progress import progress
 from fusionbackend.reporting.records import PassReport, RegionReport, SubgraphReport
 
@@ -133,6 +133,7 @@ def cached_pass(
                 compilation.write_repro(subgraph, region)
         if not (report.failures or extend.is_extended()):
             compilation.cache.put(key, (plan, summary, report.regions, report.declined, report.rewrites))
+    report.likely_seconds = hint(plan.picoseconds) / 1e12
     report.compile_seconds = time.perf_counter() - started
     compilation.update(subgraph, str(report))
     return CachedPass(plan, summary, rescue, report, subgraph, compilation, watched)

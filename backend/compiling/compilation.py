@@ -47,7 +47,7 @@ class Compilation:
         self.cache = cache_in(options.cache_dir)
         # For each supported subgraph, by its index.
         self.inspectors: dict[int, Inspector] = {}
-        self._listed = listed
+        self.is_listed = listed
         self._announced = False
         self._warned = False
         if options.log is not None:
@@ -98,7 +98,7 @@ class Compilation:
             self.observer = before
 
     def announce(self) -> None:
-        if self._listed:
+        if self.is_listed:
             self._announced = True
             publish(self.options.report, str(self.report))
 

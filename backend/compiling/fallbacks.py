@@ -62,7 +62,8 @@ def whole_graph_by_inductor(
     _warn_once(f"{news}. Inductor compiles that graph instead.")
     subgraphs = compilation.report.subgraphs
     ops, fallbacks = sum(each.ops for each in subgraphs), compilation.report.fallbacks
-    subgraphs[:] = [SubgraphReport(0, "fallback", ops, fallbacks, fallback_runner="inductor")]
+    work = sum(each.work for each in subgraphs)
+    subgraphs[:] = [SubgraphReport(0, "fallback", ops, fallbacks, fallback_runner="inductor", work=work)]
     return run
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fusionbackend.errors import FusionBackendError
+from fusionbackend.reporting.findings import summarise
 from fusionbackend.reporting.page import page
-from fusionbackend.reporting.reading import parse, read_field
-from fusionbackend.reporting.records import GraphReport
-from fusionbackend.reporting.text import one_line
+from fusionbackend.reporting.reading import parse, read, read_field
+from fusionbackend.reporting.records import Finding, FrameReport, GraphReport, Summary, WaitReport
+from fusionbackend.reporting.text import describe_frames, one_line
 from fusionbackend.splitter import Fallback
 
+# New fields have defaults, and readers ignore those that they do not know. So they need no new version.
 JSON_VERSION = 1
 SUFFIXES = (".txt", ".json", ".html")
 
@@ -32,16 +34,32 @@ def cause_of(error: Exception) -> str:
 @dataclass
 class Report:
     graphs: list[GraphReport]
+    frames: list[FrameReport] = field(default_factory=list)
+    waits: list[WaitReport] = field(default_factory=list)
 
     @property
     def fallbacks(self) -> list[Fallback]:
         return [fallback for graph in self.graphs for fallback in graph.fallbacks]
 
+    @property
+    def summary(self) -> Summary:
+        return summarise(self.graphs, self.frames, self.waits)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.summary.findings
+
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self.graphs))
+        return "\n\n".join([str(self.summary), *describe_frames(self.graphs, self.frames)])
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": JSON_VERSION, "graphs": [graph.to_dict() for graph in self.graphs]}
+        return {
+            "version": JSON_VERSION,
+            "summary": asdict(self.summary),
+            "graphs": [graph.to_dict() for graph in self.graphs],
+            "frames": list(map(asdict, self.frames)),
+            "waits": list(map(asdict, self.waits)),
+        }
 
     def render(self, suffix: str) -> str:
         if suffix.lower() not in SUFFIXES:
@@ -50,7 +68,8 @@ class Report:
             )
         if suffix.lower() == ".json":
             return json.dumps(self.to_dict(), indent=2) + "\n"
-        return (page(self.graphs) if suffix.lower() == ".html" else str(self)) + "\n"
+        is_page = suffix.lower() == ".html"
+        return (page(self.summary, self.graphs, self.frames) if is_page else str(self)) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As text, JSON or HTML, by the path's ending."""
@@ -66,7 +85,7 @@ class Report:
         try:
             content = parse(data)
             if (version := read_field(int, content, "version")) == JSON_VERSION:
-                return Report(read_field(list[GraphReport], content, "graphs"))
+                return read(Report, content, "")
         except (FusionBackendError, ValueError, RecursionError) as error:
             raise FusionBackendError(f"{name} is not a report in JSON: {error}") from None
         raise FusionBackendError(f"{name} has version {version}; this release reads version {JSON_VERSION}")

@@ -7,14 +7,20 @@ import sys
 import threading
 import uuid
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from fusionbackend.reporting.document import Report, cause_of, suffix_of
 from fusionbackend.reporting.progress import log
-from fusionbackend.reporting.records import GraphReport
+from fusionbackend.reporting.records import FrameReport, GraphReport, WaitReport
 from fusionbackend.reporting.text import one_line
+
+# A value of the `report` switch.
+Target = str | Path | None
+Record = TypeVar("Record", GraphReport, FrameReport, WaitReport)
 
 _lock = threading.RLock()
 # The file that each target has been written to.
@@ -22,32 +28,59 @@ _files: dict[Path, Path] = {}
 # Where writing has failed, and why. A dump has dozens of files, which would all fail alike.
 _obstacles: set[tuple[Path | None, str]] = set()
 _numbers = itertools.count()
-_reports: list[tuple[GraphReport, str | Path | None]] = []
+_records: list[tuple[object, Target]] = []
+# For whatever still adds to the records, to let go of them.
+on_clear: list[Callable[[], None]] = []
+
+
+def _listed(kind: type[Record], wanted: Callable[[Target], bool] = lambda _: True) -> list[Record]:
+    with _lock:
+        return [record for record, target in _records if isinstance(record, kind) and wanted(target)]
+
+
+def _report(wanted: Callable[[Target], bool]) -> Report:
+    return Report(_listed(GraphReport, wanted), _listed(FrameReport, wanted), _listed(WaitReport, wanted))
 
 
 def reports() -> list[GraphReport]:
     """A report for each graph that this process has compiled, oldest first."""
-    with _lock:
-        return [report for report, _ in _reports]
+    return _listed(GraphReport)
+
+
+def current_report() -> Report:
+    """The report of all that this process has compiled, with its summary."""
+    return _report(lambda _: True)
 
 
 def clear_reports() -> None:
     with _lock:
-        _reports.clear()
+        _records.clear()
+    for forget in on_clear:
+        forget()
 
 
-def new_report(target: str | Path | None) -> GraphReport:
+def keep(record: Record, target: Target) -> Record:
     with _lock:
-        _reports.append((GraphReport(next(_numbers)), target))
-        return _reports[-1][0]
+        _records.append((record, target))
+    return record
 
 
-def publish(target: str | Path | None, news: str) -> None:
-    """Log and print what is new, or write the file again with every graph that belongs in it."""
+def new_report(target: Target) -> GraphReport:
+    with _lock:
+        return keep(GraphReport(next(_numbers)), target)
+
+
+def publish(target: Target, news: str) -> None:
+    """Log and print what is new, or write the file again."""
     log.info(news)
     if target == "stderr":
         print(news, file=sys.stderr)
-    elif isinstance(target, Path):
+    refresh(target)
+
+
+def refresh(target: Target) -> None:
+    """Write the file again, with all that belongs in it."""
+    if isinstance(target, Path):
         with _lock:
             _files[target] = _for_this_rank(target)
             _write_report(target)
@@ -63,17 +96,19 @@ def _for_this_rank(path: Path) -> Path:
 
 
 def _write_report(target: Path) -> None:
-    if graphs := [report for report, destination in _reports if destination == target]:
-        write_file(_files[target], Report(graphs).render(suffix_of(target)))
+    if any(destination == target for _, destination in _records):
+        write_file(_files[target], _report(lambda each: each == target).render(suffix_of(target)))
 
 
 @atexit.register
-def _write_final_counts() -> None:
-    """Replays of CUDA graphs are counted all along."""
+def write_final_reports() -> None:
+    """Calls and replays of CUDA graphs are counted all along. On stderr, the summary can only come last."""
     with _lock:
         for target, file in _files.items():
             if os.path.exists(file):
                 _write_report(target)
+        if any(target == "stderr" for _, target in _records):
+            print(_report(lambda each: each == "stderr").summary, file=sys.stderr)
 
 
 def write_file(path: Path, text: str) -> None:

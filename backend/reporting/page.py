@@ -6,8 +6,15 @@ import html
 from collections.abc import Sequence
 
 from fusionbackend.reporting import text
-from fusionbackend.reporting.folding import fold_fallbacks, fold_subgraphs, title_of
-from fusionbackend.reporting.records import GraphReport, PassReport, SubgraphReport
+from fusionbackend.reporting.folding import Entry, fold_fallbacks, fold_recompiles, fold_subgraphs, title_of
+from fusionbackend.reporting.records import (
+    Finding,
+    FrameReport,
+    GraphReport,
+    PassReport,
+    SubgraphReport,
+    Summary,
+)
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #23794f; --bad: #b3501c; --line: #8884; }
@@ -25,6 +32,10 @@ td:first-child code { white-space: nowrap; }
 .split .fallback { background: repeating-linear-gradient(45deg, var(--bad) 0 6px, #96410f 6px 12px); }
 section { border-left: 4px solid var(--good); padding: .25rem 1rem; margin: 1rem 0; overflow-x: auto; }
 section.fallback { border-color: var(--bad); } .fault { color: #d22; font-weight: 600; }
+.verdict { font-size: 1.15rem; } .findings { padding-left: 1.5rem; } .findings li { margin: 1rem 0; }
+.findings pre { margin: .3rem 0; padding: .3rem .5rem; background: #8882; } p, li { overflow-wrap: anywhere; }
+.share { display: flex; height: .6rem; background: var(--bad); }
+.share .ours { background: var(--good); } .share .inductors { background: #4a78b5; }
 summary { cursor: pointer; } .quiet { opacity: .7; }
 """
 
@@ -48,18 +59,55 @@ def _table(titles: Sequence[str], rows: Sequence[Sequence[object]], numbers_from
     return _tag("table", row("th", titles), *(row("td", items) for items in rows))
 
 
-def page(graphs: Sequence[GraphReport]) -> str:
+def page(summary: Summary, graphs: Sequence[GraphReport], frames: Sequence[FrameReport]) -> str:
     fallbacks = sum(len(graph.fallbacks) for graph in graphs)
     body = _tag(
         "body",
         _tag("h1", "fusionbackend report"),
+        *_summary(summary),
+        _tag("h2", "Graphs"),
         _tag("p", f"{text.counted(len(graphs), 'graph')}, {text.counted(fallbacks, 'fallback')}."),
         _tag("p", "Each bar is one graph, cut into its subgraphs. Striped ones fall back.", class_="quiet"),
-        *(part for graph in graphs for part in _graph(graph)),
+        *(part for entry in fold_recompiles(graphs, frames) for part in _entry(entry)),
     )
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += f"<title>fusionbackend report</title><style>{_STYLE}</style>"
     return f'<!doctype html>\n<html lang="en"><head>{head}</head>{body}</html>'
+
+
+def _summary(summary: Summary) -> list[_Markup]:
+    shares = {"ours": summary.compiled_share, "inductors": summary.inductor_share}
+    bars = [_tag("div", class_=name, style=f"width: {share:.1%}") for name, share in shares.items() if share]
+    items, leading = list(map(_finding, summary.findings)), text.LEADING_FINDINGS
+    rest = _tag("ol", *items[leading:], class_="findings", start=leading + 1)
+    return [
+        *[_tag("div", *bars, class_="share")] * (summary.compiled_share is not None),
+        _tag("p", text.verdict_of(summary), class_="verdict"),
+        _tag("ol", *items[:leading], class_="findings"),
+        *[_tag("details", _tag("summary", f"{len(items) - leading} more"), rest)] * (len(items) > leading),
+    ]
+
+
+def _finding(finding: Finding) -> _Markup:
+    title = _tag("b", text.title_of_finding(finding), class_="fault" * (finding.seconds is None))
+    cost = _tag("span", text.cost_of(finding), class_="quiet")
+    return _tag(
+        "li",
+        _tag("p", title, " ", _tag("code", text.location_of(finding)), " ", cost),
+        *[_tag("pre", finding.place.code)] * bool(finding.place.code),
+        _tag("p", _tag("b", "Cause: "), finding.cause),
+        _tag("p", _tag("b", "Remedy: "), finding.remedy),
+    )
+
+
+def _entry(entry: Entry) -> list[_Markup]:
+    graph, others, frame = entry
+    if frame is None:
+        return _graph(graph)
+    title, *traces = text.recompiles_of(frame, [graph, *others])
+    listed = _tag("ol", *(_tag("li", line) for line in traces))
+    folded = (part for other in others for part in _graph(other))
+    return [*_graph(graph), _tag("details", _tag("summary", title), listed, *folded)]
 
 
 def _graph(graph: GraphReport) -> list[_Markup]:
@@ -78,7 +126,12 @@ def _graph(graph: GraphReport) -> list[_Markup]:
     ]
     return [
         _tag("h2", f"Graph {graph.index}"),
-        _tag("p", _tag("code", f"{graph.file}:{graph.line}"), f", lowered in {graph.lowering_seconds:.2f} s"),
+        _tag(
+            "p",
+            _tag("code", f"{graph.file}:{graph.line}"),
+            f", {text.counted(graph.calls, 'call')}" * bool(graph.calls),
+            f", lowered in {graph.lowering_seconds:.2f} s",
+        ),
         _tag("div", *blocks, class_="split"),
         *(
             _tag("p", f"{name} is not in use: {why}", class_="quiet")
@@ -113,7 +166,8 @@ def _subgraphs(group: Sequence[SubgraphReport]) -> list[_Markup]:
     if rows:
         parts.append(_table(("Op", "Where", "Why", "What to do", "Times"), rows, numbers_from=4))
     parts += [
-        _tag("p", check, class_="fault" if check.verdict == "fault" else "quiet") for check in first.checks
+        _tag("p", check, class_="quiet" if check.verdict in ("ok", "skipped") else "fault")
+        for check in first.checks
     ]
     return (
         parts

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from fusionbackend.lowering.ir import Origin
 from fusionbackend.reporting.reading import read
 from fusionbackend.splitter import Fallback
+from fusionbackend.splitter.origins import code_at
 
 
 class Printable:
@@ -17,6 +19,48 @@ class Printable:
 
     def __str__(self) -> str:
         return Printable.describe(self)
+
+
+@dataclass
+class Place:
+    """A line of the user's code, and its text."""
+
+    file: str
+    line: int
+    module: str = ""
+    code: str = ""
+
+    @staticmethod
+    def at(file: str, line: int, module: str = "") -> Place:
+        return Place(file, line, module, code_at(file, line))
+
+    @staticmethod
+    def of(origin: Origin) -> Place:
+        return Place.at(origin.file, origin.line, origin.module)
+
+
+@dataclass
+class Finding(Printable):
+    """Something that makes a run slow or wrong, and what to do about it."""
+
+    kind: str
+    place: Place
+    cause: str
+    remedy: str
+    # A rough estimate of the time that it costs, to rank findings by. None if results are wrong.
+    seconds: float | None
+    times: int = 1
+
+
+@dataclass
+class Summary(Printable):
+    # Of the graphs' work. Eager ran the rest. They are None if the report does not hold the work.
+    compiled_share: float | None
+    inductor_share: float | None
+    # The number of functions that Dynamo left to eager, and whose work is not known.
+    uncounted_functions: int
+    # The costliest comes first.
+    findings: list[Finding]
 
 
 @dataclass
@@ -45,7 +89,7 @@ class FailureReport(Printable):
 
 @dataclass
 class CheckReport(Printable):
-    """One call of a pass beside eager. `verdict` is "ok", "fault" or "skipped"."""
+    """One call of a pass beside eager. `verdict` is "ok", "fault", "non_finite" or "skipped"."""
 
     name: str
     verdict: str
@@ -57,6 +101,8 @@ class CheckReport(Printable):
     line: int = 0
     module: str = ""
     repro: str | None = None
+    # The text of that line.
+    code: str = ""
 
 
 @dataclass
@@ -79,6 +125,8 @@ class PassReport(Printable):
     seconds_by_stage: dict[str, float] = field(default_factory=dict)
     # What became of the rewrites that users look for, and why any was left out.
     rewrites: list[str] = field(default_factory=list)
+    # A rough estimate of one call's time on a fast GPU.
+    likely_seconds: float = 0.0
 
     def launches(self, executor: str) -> int:
         return sum(region.count for region in self.regions if region.executor == executor)
@@ -99,6 +147,10 @@ class SubgraphReport(Printable):
     fallback_runner: str = "eager"
     checks: list[CheckReport] = field(default_factory=list)
     repros: list[str] = field(default_factory=list)
+    # The bytes that its ops would move in eager in one call.
+    work: int = 0
+    # The calls of a supported subgraph that ran in eager.
+    eager_calls: int = 0
 
 
 @dataclass
@@ -113,6 +165,9 @@ class GraphReport(Printable):
     unavailable_executors: dict[str, str] = field(default_factory=dict)
     # The time to record, split and lower it. Each pass has the time of the later stages.
     lowering_seconds: float = 0.0
+    calls: int = 0
+    # What each call loses by waits for the GPU, and by fast paths that it misses.
+    losses: list[Finding] = field(default_factory=list)
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -130,3 +185,49 @@ class GraphReport(Printable):
     def from_dict(fields: dict[str, Any]) -> GraphReport:
         """Fields that an older release did not write get their defaults. An error names the field."""
         return read(GraphReport, fields, "graph")
+
+
+@dataclass
+class BreakReport:
+    """A graph break. The cause and the hint are Dynamo's."""
+
+    place: Place
+    cause: str
+    hint: str
+
+
+@dataclass
+class TraceReport:
+    """One time that Dynamo took up a function. `outcome` is "compiled", "skipped", "limit" or "failed"."""
+
+    outcome: str = "compiled"
+    seconds: float = 0.0
+    # The indices of the graphs that it gave.
+    graphs: list[int] = field(default_factory=list)
+    breaks: list[BreakReport] = field(default_factory=list)
+    # For a recompile, the condition of the trace before it that no longer held, and the line behind that.
+    guard: str = ""
+    place: Place = field(default_factory=lambda: Place("", 0))
+
+
+@dataclass
+class FrameReport:
+    """A function as Dynamo sees it. What follows a graph break is a function of its own."""
+
+    name: str
+    place: Place
+    traces: list[TraceReport] = field(default_factory=list)
+    # The calls that ran in eager because of the recompile limit. Only the `report` switch counts them all.
+    eager_calls: int = 0
+
+
+@dataclass
+class WaitReport:
+    """A line that read a tensor's values on the host `count` times, within the first `steps` of a run."""
+
+    place: Place
+    method: str
+    count: int = 0
+    steps: int = 0
+    # The calls of all graphs in those steps.
+    graph_calls: int = 0

@@ -1,19 +1,27 @@
 """Reports as text."""
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fusionbackend.reporting.folding import fold_fallbacks, fold_subgraphs, title_of
+from fusionbackend.reporting.folding import fold_fallbacks, fold_recompiles, fold_subgraphs, title_of
 from fusionbackend.reporting.records import (
     CheckReport,
     FailureReport,
+    Finding,
+    FrameReport,
     GraphReport,
     PassReport,
     Printable,
     SubgraphReport,
+    Summary,
 )
 from fusionbackend.splitter import Fallback
+
+# A summary gives this many findings in full.
+LEADING_FINDINGS = 5
+_NUMBERED = 3 * " "
 
 
 def one_line(text: str) -> str:
@@ -24,8 +32,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 / 10 else "less than 0.1 MiB"
+
+
 def describe(report: object) -> str:
     match report:
+        case Summary():
+            return _summary(report)
+        case Finding():
+            return _finding(report)
         case Fallback():
             return one_line(
                 f"{report.op}{_at(report.file, report.line)}: {report.detail} [{report.reason.value}]"
@@ -42,6 +58,64 @@ def describe(report: object) -> str:
             return _subgraphs([report])
     assert isinstance(report, GraphReport)
     return _graph(report)
+
+
+def describe_frames(graphs: Sequence[GraphReport], frames: Sequence[FrameReport]) -> list[str]:
+    return [
+        _graph(graph, recompiles_of(frame, [graph, *others]) if frame else [])
+        for graph, others, frame in fold_recompiles(graphs, frames)
+    ]
+
+
+def recompiles_of(frame: FrameReport, graphs: Sequence[GraphReport]) -> list[str]:
+    """A title, and a line for each trace."""
+    calls = {graph.index: graph.calls for graph in graphs}
+    lines = [f"Dynamo took up {frame.name} {counted(len(frame.traces), 'time')}:"]
+    for trace in frame.traces:
+        made = ", ".join(f"graph {i}, {counted(calls[i], 'call')}" for i in trace.graphs if i in calls)
+        if trace.outcome == "limit":
+            made = f"the recompile limit, then {counted(frame.eager_calls, 'call')} in eager"
+        lines.append((made or "no graph") + f", after this guard failed: {trace.guard}" * bool(trace.guard))
+    return list(map(one_line, lines))
+
+
+def verdict_of(summary: Summary) -> str:
+    """The sentences that open a report."""
+    sentences = []
+    if summary.compiled_share is not None:
+        # Rounded down, so that only all of it is 100%.
+        ours, inductors = (
+            math.floor(round(100 * (share or 0), 9))
+            for share in (summary.compiled_share, summary.inductor_share)
+        )
+        rest = {"by Inductor": inductors, "in eager": 100 - ours - inductors}
+        others = "".join(f", {percent}% {where}" for where, percent in rest.items() if percent)
+        sentences.append(f"{ours}% of the work ran compiled{others}.")
+    if skipped := summary.uncounted_functions:
+        sentences.append(f"Dynamo left {counted(skipped, 'function')} to eager, whose work is not counted.")
+    count = len(summary.findings)
+    ranked = counted(count, "finding") + ", the costliest first" * (count > 1)
+    return " ".join([*sentences, f"{ranked}:" if count else "No findings."])
+
+
+def title_of_finding(finding: Finding) -> str:
+    return finding.kind.replace("_", " ").replace("cuda", "CUDA").replace("non finite", "NaN or infinity")
+
+
+def location_of(finding: Finding) -> str:
+    place = finding.place
+    return one_line(
+        f"{place.file}:{place.line}" * bool(place.file) + f" in {place.module}" * bool(place.module)
+    )
+
+
+def cost_of(finding: Finding) -> str:
+    if not finding.seconds:
+        return ""
+    scale, unit = (1, "s") if finding.seconds >= 1 else (1e3, "ms")
+    return (
+        f"{counted(finding.times, 'time')}, roughly {float(f'{finding.seconds * scale:.2g}'):g} {unit} in all"
+    )
 
 
 def origin_of(report: PassReport) -> str:
@@ -64,7 +138,7 @@ def summary_of(report: SubgraphReport) -> str:
     summary = f"{report.kind}, {counted(report.ops, 'op')}"
     if report.kind == "fallback" and report.fallback_runner != "eager":
         summary += f", run by {report.fallback_runner}"
-    return summary + f", saves {report.saved_bytes:,} bytes for backward" * bool(report.saved_bytes)
+    return summary + f", saves {mebibytes(report.saved_bytes)} for backward" * bool(report.saved_bytes)
 
 
 def _at(file: str, line: int) -> str:
@@ -77,6 +151,27 @@ def _repro(path: str | None) -> str:
 
 def _nested(title: str, parts: Iterable[str]) -> str:
     return "\n".join([title, *(textwrap.indent(part, "  ") for part in parts)])
+
+
+def _heading(finding: Finding) -> str:
+    location, cost = location_of(finding), cost_of(finding)
+    return (
+        one_line(title_of_finding(finding)) + f" at {location}" * bool(location) + f" ({cost})" * bool(cost)
+    )
+
+
+def _finding(finding: Finding) -> str:
+    code = [finding.place.code] * bool(finding.place.code)
+    lines = [*code, f"Cause: {finding.cause}", f"Remedy: {finding.remedy}"]
+    return "\n".join([_heading(finding), *(_NUMBERED + one_line(line) for line in lines)])
+
+
+def _summary(summary: Summary) -> str:
+    entries = (
+        f"{rank}. {_finding(each) if rank <= LEADING_FINDINGS else _heading(each)}"
+        for rank, each in enumerate(summary.findings, 1)
+    )
+    return _nested(f"fusionbackend: {verdict_of(summary)}", entries)
 
 
 def _check(report: CheckReport) -> str:
@@ -117,10 +212,12 @@ def _subgraphs(group: Sequence[SubgraphReport]) -> str:
     return _nested(f"{title_of(group)}: {summary_of(first)}", parts)
 
 
-def _graph(report: GraphReport) -> str:
+def _graph(report: GraphReport, recompiles: Sequence[str] = ()) -> str:
     place = f" ({one_line(report.file)}:{report.line})" if report.file else ""
     counts = f"{counted(len(report.subgraphs), 'subgraph')}, {counted(len(report.fallbacks), 'fallback')}"
+    counts += f", {counted(report.calls, 'call')}" * bool(report.calls)
     notes = [one_line(f"{name} is not in use: {why}") for name, why in report.unavailable_executors.items()]
+    notes += [_nested(recompiles[0], recompiles[1:])] if recompiles else []
     title = f"fusionbackend graph {report.index}{place}: {counts}, lowered in {report.lowering_seconds:.2f} s"
     return _nested(title, [*notes, *map(_subgraphs, fold_subgraphs(report.subgraphs))])
 

@@ -52,6 +52,7 @@ class CompiledSubgraph:
         arguments = list(args)
         sizes = dict(zip(lowered.program.symbols, args[len(lowered.inputs) :]))
         if self._is_misled:
+            self._report.eager_calls += 1
             return self._eager()(*args)
         try:
             self._inputs.fit(arguments, sizes)
@@ -83,6 +84,7 @@ class CompiledSubgraph:
         return [*outputs, *map(sizes.__getitem__, self._found)]
 
     def _fall_back(self, cause: Unsupported, args: Sequence[Any]) -> Any:
+        self._report.eager_calls += 1
         self._compilation.note_fallback(self._report, Fallback.of(cause, self._start))
         return self._eager()(*args)
 

@@ -19,6 +19,7 @@ from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.reporting.records import CheckReport, SubgraphReport
 from fusionbackend.splitter import origin_of
+from fusionbackend.splitter.origins import code_at
 
 CHECKED_CALLS = 2
 
@@ -128,6 +129,7 @@ class Checked:
                 origin.line,
                 origin.module,
             )
+            report.code = code_at(origin.file, origin.line)
         report.repro = inspector.write_repro(f"_{name}_fault", culprits, values)
         return report
 

@@ -12,7 +12,9 @@ import torch
 from fusionbackend.compiling.cached_passes import CachedPass, Derived, cached_pass
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.derivation import Derivation, derive
+from fusionbackend.compiling.missed_paths import Miss, missed_paths
 from fusionbackend.errors import FusionBackendError
+from fusionbackend.executors import Executor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.passes import Border
 from fusionbackend.lowering.autodiff.saving import draws
@@ -83,9 +85,10 @@ class ForwardSummary:
     has_effect: bool
     check: CheckSummary | None
     mask: SummaryUse | None
+    missed: list[Miss]
 
     @staticmethod
-    def of(derivation: Derivation, result_count: int) -> ForwardSummary:
+    def of(derivation: Derivation, result_count: int, executors: Sequence[Executor]) -> ForwardSummary:
         forward, mask = derivation.split
         saved = forward.outputs[result_count:]
         return ForwardSummary(
@@ -99,6 +102,7 @@ class ForwardSummary:
             _can_be_noticed(forward),
             CheckSummary.of(derivation.check),
             mask and SummaryUse(mask.position, mask.key),
+            missed_paths(derivation, executors),
         )
 
 
@@ -122,6 +126,8 @@ class CompiledProgram:
         compiled = self._compile(f"{prefix}forward", "", self._derive_forward)
         self.summary: ForwardSummary = compiled.summary
         summary, self._saved_numbers = self.summary, self.summary.saved_numbers
+        if not prefix:  # The other programs serve only some calls.
+            source.compilation.report.losses += [miss.as_finding() for miss in summary.missed]
         # The sizes that forward finds in the data.
         self.found = compiled.plan.found
         self._saved_strides = compiled.plan.output_strides[result_count:]
@@ -206,7 +212,9 @@ class CompiledProgram:
 
     def _derive_forward(self, watch: Watcher) -> Derived:
         derivation, lowered = self._derived(watch), self._source.lowered
-        summary = ForwardSummary.of(derivation, len(lowered.result_strides))
+        summary = ForwardSummary.of(
+            derivation, len(lowered.result_strides), self._source.compilation.executors
+        )
         # A write that autograd sees has to be its own `copy_`.
         updates = {x.result: x.input for x in lowered.write_backs if x.result not in summary.differentiable}
         forward, strides = derivation.split[0], list(self._source.border.input_strides)

@@ -98,11 +98,12 @@ def test_report_files_hold_every_graph_and_the_backward_pass(tmp_path, monkeypat
     run(lambda x: x.exp())
     run(lambda x: x.cos(), report=tmp_path / "report.txt")
     written = json.loads((tmp_path / "new folder" / "report.json").read_text())
-    assert written == {"version": 1, "graphs": [graph.to_dict() for graph in fusionbackend.reports()[:2]]}
+    assert (written["version"], len(written["frames"])) == (1, 2)
+    assert written["graphs"] == [graph.to_dict() for graph in fusionbackend.reports()[:2]]
     _, fallback, last = written["graphs"][0]["subgraphs"]
     assert (fallback["kind"], fallback["fallbacks"][0]["reason"]) == ("fallback", "unsupported_op")
     assert [each["name"] for each in last["passes"]] == ["forward", "backward"]
-    assert (tmp_path / "report.txt").read_text() == f"{fusionbackend.reports()[2]}\n"
+    assert (tmp_path / "report.txt").read_text() == f"{fusionbackend.Report(fusionbackend.reports()[2:])}\n"
 
 
 def test_a_report_that_cannot_be_written_costs_a_warning(tmp_path):

@@ -20,6 +20,7 @@ import fusionbackend as fb
 from fusionbackend import FusionBackendError, OptionError, Report
 from fusionbackend.command import main
 from fusionbackend.options import read_options
+from fusionbackend.reporting import records
 from fusionbackend.reporting.document import SUFFIXES
 
 
@@ -32,14 +33,22 @@ def full_report():
     fallback = fb.Fallback(fb.Reason.ALIASING, "add_", "why", "a.py", 3)
     check = fb.CheckReport("forward", "fault", "differs", op="sin", repro="repro.py")
     subgraph = fb.SubgraphReport(0, "supported", 2, [fallback], [forward], 8, checks=[check], repros=["r.py"])
-    return Report([fb.GraphReport(0, "a.py", 3, [subgraph], {"nvfuser": "why"}, 0.25)])
+    subgraph.work, place = 64, records.Place("a.py", 3, "model", "x.item()")
+    losses = [fb.Finding("loss", place, "why", "what", 0.5)]
+    graph = fb.GraphReport(0, "a.py", 3, [subgraph], {"nvfuser": "why"}, 0.25, 40, losses)
+    breaks = [records.BreakReport(place, "why", "what")]
+    traces = [
+        records.TraceReport(outcome, 0.5, [0], breaks, "n == 1", place) for outcome in ("compiled", "limit")
+    ]
+    wait = records.WaitReport(records.Place("b.py", 1), ".item()", 9, 9, 9)
+    return Report([graph], [records.FrameReport("step", place, traces, 2)], [wait])
 
 
 def places(value, keys=()):
-    """The keys that lead to each value in the file. The advice is written for readers, and never read."""
+    """The keys that lead to each value in the file. Advice and summary are written, and never read."""
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, item in items:
-        if key != "advice":
+        if key not in ("advice", "summary"):
             yield (*keys, key)
             yield from places(item, (*keys, key))
 
@@ -56,6 +65,10 @@ NULLABLE = ("microseconds", "gigabytes_per_second", "source", "repro")
 NEVER_VALID = ["NaN", "Infinity", "-Infinity", "1e400", "1e300", str(2**63), "-" + "9" * 400, "9" * 5000]
 NEVER_VALID += ["[[]]", '{"x": {}}', "[null]"]
 SAMPLES = {str: '"7"', bool: "true", int: "7", float: "7.5", list: "[]", dict: "{}", type(None): "null"}
+
+
+def is_nullable(keys):
+    return keys[-1] in NULLABLE or keys[-3:] == ("losses", 0, "seconds")
 
 
 def value_at(keys, content=CONTENT):
@@ -88,7 +101,7 @@ def test_every_field_survives_the_file(tmp_path):
 def test_a_value_of_another_type_is_named_in_every_field(tmp_path):
     for keys in places(CONTENT):
         kind = type(value_at(keys))
-        valid = {kind, int if kind is float else kind, type(None) if keys[-1] in NULLABLE else kind}
+        valid = {kind, int if kind is float else kind, type(None) if is_nullable(keys) else kind}
         for literal in NEVER_VALID + [sample for other, sample in SAMPLES.items() if other not in valid]:
             line = refusal(file_with(keys, literal, tmp_path))
             assert f"in JSON: {name_of(keys)}" in line, literal[:20]
@@ -103,7 +116,7 @@ def test_whatever_is_read_can_be_shown_in_every_form(tmp_path, monkeypatch):
     }
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     for keys in places(CONTENT):
-        literals = extremes.get(type(value_at(keys)), []) + ["null"] * (keys[-1] in NULLABLE)
+        literals = extremes.get(type(value_at(keys)), []) + ["null"] * is_nullable(keys)
         for literal in literals * (keys[-1] not in ("version", "reason")):
             command = ["report", str(file_with(keys, literal, tmp_path))]
             outputs = [[], *(["-o", str(tmp_path / f"out{suffix}")] for suffix in SUFFIXES)]

@@ -27,7 +27,8 @@ def report():
 
 
 def test_identical_layers_fold_into_one_row(report):
-    text = str(report)
+    text = str(report.graphs[0])
+    assert [finding.times for finding in report.findings] == [6]
     assert len(report.fallbacks) == 6
     assert text.count("has no lowering") == 1
     assert "subgraphs 1, 3, ..., 11 (x6): fallback" in text
@@ -45,7 +46,7 @@ def test_names_stay_text_in_the_page(report, tmp_path):
     report.save(tmp_path / "report.html")
     parser.feed((tmp_path / "report.html").read_text())
     assert not {"script", "link", "img", "iframe"} & {tag for tag, _ in tags}
-    assert sum("<script>" in text for text in texts) == 2
+    assert sum("<script>" in text for text in texts) == 4
     blocks = [attributes for tag, attributes in tags if tag == "a"]
     assert [block["class"] for block in blocks] == ["supported", "fallback"] * 6 + ["supported"]
     assert {block["href"][1:] for block in blocks} == {each["id"] for _, each in tags if "id" in each}

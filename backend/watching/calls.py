@@ -1,0 +1,32 @@
+"""What surrounds each call of a graph. With no switch set, that is one addition."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from fusionbackend.compiling.compilation import Compilation
+from fusionbackend.reporting import output
+from fusionbackend.watching import waits
+
+Runner = Callable[..., Any]
+
+_calls: Counter[output.Target] = Counter()
+output.on_clear.append(_calls.clear)
+
+
+def watched(run: Runner, compilation: Compilation, graph: fx.GraphModule) -> Runner:
+    report, target = compilation.report, compilation.options.report
+
+    def call(*arguments: Any) -> Any:
+        report.calls += 1
+        if target:
+            waits.note_call(report, arguments, target)
+            _calls[target] += 1
+            # A process that is killed writes no last report. This way its file has at least half the calls.
+            if _calls[target].bit_count() == 1:
+                output.refresh(target)
+        return run(*arguments)
+
+    return call

@@ -1,0 +1,159 @@
+"""Finds the lines at which the host waits for a tensor's values: inside graphs, and between their calls.
+
+For the latter, the `report` switch wraps the methods of `Tensor` that read values, for a run's first steps.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.trees import leaves
+from fusionbackend.reporting import output, remedies
+from fusionbackend.reporting.findings import WAIT_SECONDS
+from fusionbackend.reporting.records import Finding, GraphReport, Place, WaitReport
+from fusionbackend.splitter import origin_of
+from fusionbackend.splitter.facts import example_of
+from fusionbackend.splitter.weight import ops_in
+
+WATCHED_STEPS = 100
+# In case no weight ever comes again.
+_WATCHED_CALLS = 20_000
+# What users write for each.
+_READS = {
+    "item": ".item()",
+    "tolist": ".tolist()",
+    "cpu": ".cpu()",
+    "__bool__": "A test of a tensor",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__format__": "Formatting a tensor",
+    "__repr__": "Printing a tensor",
+}
+_LIBRARIES = ("torch", "triton", "fusionbackend", "None")
+
+
+def waits_in(graph: fx.GraphModule) -> list[Finding]:
+    """The nodes that find a size or a number in a tensor, or branch on one."""
+    device, found = _device_of(graph), []
+    for node in dict.fromkeys([*graph.graph.nodes, *ops_in(graph, graph.graph.nodes)]):
+        is_branch = torch_internals.higher_order_name(node.target) == "cond"
+        if is_branch or torch_internals.sizes_found_by(node):
+            read = leaves(
+                list(map(example_of, node.all_input_nodes[: 1 if is_branch else None])), torch.Tensor
+            )
+            # Dynamo gives no example of the elements that `tolist` takes.
+            if any(x.device.type == device for x in read) or not (read or is_branch):
+                origin = origin_of(node)
+                cause = f"{origin.op} makes the host wait until the GPU has computed a value."
+                found.append(
+                    Finding("host_wait", Place.of(origin), cause, remedies.WAIT_IN_GRAPH, WAIT_SECONDS)
+                )
+    return found
+
+
+def _device_of(graph: fx.GraphModule) -> str:
+    """Without a GPU nothing waits, but the report still shows the lines that would."""
+    tensors = leaves(list(map(example_of, graph.graph.nodes)), torch.Tensor)
+    return "cuda" if any(x.is_cuda for x in tensors) else "cpu"
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._wrappers = {name: self._wrapper(name) for name in _READS}
+        # What the class `Tensor` itself held under each name, while the wrappers are in place.
+        self._replaced: dict[str, Any] = {}
+        self._pauses = 0
+        self.forget()
+
+    def forget(self) -> None:
+        self._runs: Counter[tuple[str, int, int | None]] = Counter()
+        self._device, self._calls, self._steps, self._is_over = "cpu", 0, 0, False
+        self._target: output.Target = None
+        # With the number of graph calls that there had been at the line's last read.
+        self._lines: dict[tuple[str, int], tuple[WaitReport, int]] = {}
+        self._switch()
+
+    def note_call(self, graph: GraphReport, arguments: Sequence[Any], target: output.Target) -> None:
+        """A step has passed when a function gets the same weight again. A layer's gets many in one step."""
+        if self._is_over:
+            return
+        self._calls += 1
+        if torch_internals.is_in_backward():  # A checkpoint runs forward again.
+            return
+        if any(isinstance(x, torch.Tensor) and x.is_cuda for x in arguments):
+            self._device = "cuda"
+        weight = next((id(x) for x in arguments if isinstance(x, torch.nn.Parameter)), None)
+        self._runs[graph.file, graph.line, weight] += 1
+        with_weights = [count for (*_, weight), count in self._runs.items() if weight]
+        self._steps, self._target = max(with_weights or self._runs.values()), target
+        self._is_over = self._steps >= WATCHED_STEPS or self._calls >= _WATCHED_CALLS
+        for wait, _ in self._lines.values():
+            wait.steps, wait.graph_calls = self._steps, self._calls
+        self._switch()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._lock:
+            self._pauses += 1
+            self._switch()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pauses -= 1
+                self._switch()
+
+    def _switch(self) -> None:
+        with self._lock:
+            if not self._steps or self._is_over or self._pauses:
+                while self._replaced:
+                    name, own = self._replaced.popitem()
+                    setattr(torch.Tensor, name, own) if own else delattr(torch.Tensor, name)
+            elif not self._replaced:
+                self._originals = {name: getattr(torch.Tensor, name) for name in _READS}
+                self._replaced = {name: vars(torch.Tensor).get(name) for name in _READS}
+                for name, wrapper in self._wrappers.items():
+                    setattr(torch.Tensor, name, wrapper)
+
+    def _wrapper(self, name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(torch.Tensor, name), assigned=("__name__", "__doc__"))
+        def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._note_read(name, tensor)
+            # A subclass or a mode would be handed the wrapper, and may look for torch's own method.
+            is_overridden = torch.overrides.has_torch_function_unary(tensor)
+            with self.paused() if is_overridden else contextlib.nullcontext():
+                return self._originals[name](tensor, *args, **kwargs)
+
+        return torch_internals.without_dynamo(read)
+
+    def _note_read(self, name: str, tensor: torch.Tensor) -> None:
+        # Between this and the caller lie the wrapper and the function that keeps Dynamo out of it.
+        caller = sys._getframe(2).f_back
+        if caller is None or str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+            return
+        place = caller.f_code.co_filename, caller.f_lineno
+        if tensor.device.type != self._device:
+            return
+        if place not in self._lines:
+            wait = WaitReport(Place.at(*place), _READS[name], 0, self._steps, self._calls)
+            self._lines[place] = output.keep(wait, self._target), 0
+        wait, calls_before = self._lines[place]
+        # A read waits only if work has been queued since the last one.
+        wait.count += self._calls > calls_before
+        self._lines[place] = wait, self._calls
+
+
+_watch = _Watch()
+output.on_clear.append(_watch.forget)
+note_call = _watch.note_call
+# Dynamo knows torch's own methods, and would trace into the wrappers.
+unwatched = _watch.paused
