@@ -162,6 +162,11 @@ class Compilation:
             warnings.warn(f"fusionbackend: {entry}. The next executor runs it instead.", stacklevel=2)
 
     def note_check(self, subgraph: SubgraphReport, check: CheckReport) -> None:
+        """That eager has the same NaN does not make a call ok."""
+        if check.verdict == "ok" and any(each.verdict == "non_finite" for each in subgraph.checks):
+            return
+        if check.verdict == "non_finite":
+            subgraph.checks = [x for x in subgraph.checks if (x.name, x.verdict) != (check.name, "ok")]
         subgraph.checks.append(check)
         self.update(subgraph, str(check))
         if check.verdict == "fault" and self.options.strict:

@@ -103,11 +103,15 @@ def _folded(findings: Sequence[Finding]) -> list[Finding]:
 
 def _wrong_results(run: _Run) -> Iterator[Finding]:
     for graph, subgraph in run.subgraphs():
-        for check in (check for check in subgraph.checks if check.verdict == "fault"):
+        for check in subgraph.checks:
             place = Place(check.file or graph.file, check.line or graph.line, check.module, check.code)
-            cause = f"Compiled {check.name} differs from eager: {check.detail}."
-            remedy = remedies.FAULT.format(op=check.op) if check.op else remedies.FAULT_WITHOUT_OP
-            yield Finding("wrong_result", place, cause, remedy, None)
+            if check.verdict == "fault":
+                cause = f"Compiled {check.name} differs from eager: {check.detail}."
+                remedy = remedies.FAULT.format(op=check.op) if check.op else remedies.FAULT_WITHOUT_OP
+                yield Finding("wrong_result", place, cause, remedy, None)
+            elif check.verdict == "non_finite":
+                remedy = remedies.matching(remedies.NON_FINITE, check.detail) or ""
+                yield Finding("non_finite", place, f"In {check.name}, {check.detail}.", remedy, None)
 
 
 def _fallbacks(run: _Run) -> Iterator[Finding]:

@@ -200,7 +200,7 @@ class BreakReport:
 class TraceReport:
     """One time that Dynamo took up a function. `outcome` is "compiled", "skipped", "limit" or "failed"."""
 
-    outcome: str = "compiled"
+    outcome: str
     seconds: float = 0.0
     # The indices of the graphs that it gave.
     graphs: list[int] = field(default_factory=list)

@@ -72,3 +72,16 @@ NO_CUDA_GRAPH = {
 FAILURE = "This is a fault in fusionbackend or in that executor's library. Please report it, with the repro."
 FAULT = "Run the op in eager with FUSIONBACKEND_FALLBACK_OPS={op}, and please report this, with the repro."
 FAULT_WITHOUT_OP = "Run in eager with FUSIONBACKEND_DISABLE=1, and please report this, with the repro."
+NON_FINITE = {
+    r"could not be run again": "Run that step on one GPU with less data, or uncompiled under detect_anomaly.",
+    r"not when it is run again": (
+        "Eager draws other random numbers, so try without dropout. If it stays, please report it."
+    ),
+    r"from outside the compiled": "Look at the data, the weights and the uncompiled code before this line.",
+    r"writes": "Leave one element of each row unmasked, and do not pick or multiply masked ones.",
+    r"^the gradient of": (
+        "Keep the operand away from where the op's slope is infinite or undefined, as clamp(min=1e-6) does. "
+        "A torch.where on the result does not help, since the gradient still passes through the op."
+    ),
+    r"": "Keep the operand inside the op's domain and its dtype's range, with clamp or by using float32.",
+}

@@ -175,7 +175,7 @@ def _summary(summary: Summary) -> str:
 
 
 def _check(report: CheckReport) -> str:
-    culprit = f"; it starts in {report.op}{_at(report.file, report.line)}" if report.op else ""
+    culprit = f"; it starts in {report.op}" * bool(report.op) + _at(report.file, report.line)
     culprit += f" of {report.module}" * bool(report.module) + f", region {report.region}" * bool(
         report.region
     )

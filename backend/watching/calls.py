@@ -1,4 +1,4 @@
-"""What surrounds each call of a graph. With no switch set, that is one addition."""
+"""What surrounds each call of a graph. With no switch set, that is an addition and three tests."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import fx
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.reporting import output
 from fusionbackend.watching import waits
+from fusionbackend.watching.non_finite import NonFiniteWatch, detects_anomalies
 
 Runner = Callable[..., Any]
 
@@ -18,6 +19,7 @@ output.on_clear.append(_calls.clear)
 
 def watched(run: Runner, compilation: Compilation, graph: fx.GraphModule) -> Runner:
     report, target = compilation.report, compilation.options.report
+    is_checked, looking_for_nan = compilation.options.check, NonFiniteWatch(run, compilation, graph)
 
     def call(*arguments: Any) -> Any:
         report.calls += 1
@@ -27,6 +29,6 @@ def watched(run: Runner, compilation: Compilation, graph: fx.GraphModule) -> Run
             # A process that is killed writes no last report. This way its file has at least half the calls.
             if _calls[target].bit_count() == 1:
                 output.refresh(target)
-        return run(*arguments)
+        return (looking_for_nan if is_checked or detects_anomalies() else run)(*arguments)
 
     return call

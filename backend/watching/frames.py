@@ -30,7 +30,7 @@ _LONGEST_TEXT = 400
 
 @dataclass
 class _Tracing:
-    report: TraceReport = field(default_factory=TraceReport)
+    report: TraceReport = field(default_factory=lambda: TraceReport("compiled"))
     compilations: list[Compilation] = field(default_factory=list)
 
 
