@@ -45,8 +45,10 @@ def full_report():
 
 
 def places(value, keys=()):
-    """The keys that lead to each value in the file. Advice and summary are written, and never read."""
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    """The keys that lead to each kind of value in the file. Advice and summary are never read."""
+    items = (
+        value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
+    )
     for key, item in items:
         if key not in ("advice", "summary"):
             yield (*keys, key)
