@@ -31,7 +31,7 @@ def is_in_place(node: fx.Node) -> bool:
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith(_TORCH_FOLDER) or file.endswith(_TRITON_LAUNCH)
+    return file.startswith(_TORCH_FOLDER) or file.endswith((_TRITON_LAUNCH, os.sep + "contextlib.py"))
 
 
 def code_at(file: str, line: int) -> str:
@@ -50,11 +50,15 @@ def user_place(stack_trace: str) -> tuple[str, int]:
     return _waiting_caller() or place if _is_library(place[0]) else place
 
 
+def has_user_code(stack_trace: str) -> bool:
+    return not _is_library(_innermost_user_frame(stack_trace)[0])
+
+
 def _waiting_caller() -> tuple[str, int] | None:
     frames = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_stack(None)
-        if not str(frame.f_globals.get("__name__")).startswith(("fusionbackend.", "contextlib"))
+        if not str(frame.f_globals.get("__name__")).startswith("fusionbackend.")
     ]
     dynamo = min(
         (i for i, (file, _) in enumerate(frames) if file.endswith(_DYNAMOS_ENTRY)), default=len(frames)

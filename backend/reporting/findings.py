@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -77,13 +78,18 @@ def summarise(
     shares = [work[runner] / whole if whole > 0 else None for runner in ("ours", "inductor")]
     skipped = sum(any(trace.outcome == "skipped" for trace in frame.traces) for frame in frames)
     findings = _folded([finding for find in _FINDERS for finding in find(run)])
-    findings.sort(key=lambda each: -math.inf if each.seconds is None else -each.seconds)
+    findings.sort(key=lambda x: (-math.inf if x.seconds is None else -x.seconds, _is_installed(x.place)))
     return Summary(shares[0], shares[1], skipped, findings)
 
 
 def _calls(graph: GraphReport) -> int:
     """Older reports count none."""
     return max(graph.calls, 1)
+
+
+def _is_installed(place: Place) -> bool:
+    """Users cannot edit such a line."""
+    return "site-packages" in place.file or "dist-packages" in place.file
 
 
 def _folded(findings: Sequence[Finding]) -> list[Finding]:
@@ -154,10 +160,13 @@ def _breaks(run: _Run) -> Iterator[Finding]:
 def _break(frame: FrameReport, trace: TraceReport, line: tuple[str, int], times: int) -> Finding:
     found = next(each for each in trace.breaks if (each.place.file, each.place.line) == line)
     reads_values, is_skipped = bool(re.search(remedies.READS_VALUES, found.cause)), trace.outcome == "skipped"
-    effect = f"runs all of {frame.name} in eager" if is_skipped else "ends the graph here"
+    function = f"{frame.name} ({os.path.basename(frame.place.file)}:{frame.place.line})"
+    effect = f"runs all of {function} in eager" if is_skipped else "ends the graph here"
     cause = "The host waits for a tensor's values, and " * reads_values + f"Dynamo {effect}. {found.cause}"
     remedy = remedies.matching(remedies.BREAKS, found.cause) or ""
-    if remedy == remedies.BREAKS[""] and found.hint:
+    if _is_installed(found.place):
+        remedy = remedies.BREAK_IN_PACKAGE
+    elif remedy == remedies.BREAKS[""] and found.hint:
         remedy += f" Dynamo's hint: {found.hint}"
     seconds = _CUT_SECONDS * (_CUTS_FOR_A_SKIP if is_skipped else 1) + WAIT_SECONDS * reads_values
     kind = "host_wait" if reads_values else "graph_break"
@@ -210,7 +219,10 @@ def _waits(run: _Run) -> Iterator[Finding]:
             )
             # Only the first steps are watched, so a longer run is taken to go on like them.
             times = max(wait.count, wait.count * calls // max(wait.graph_calls, 1))
-            yield Finding("host_wait", wait.place, cause, remedies.WAIT_IN_LOOP, times * WAIT_SECONDS, times)
+            remedy = remedies.WAIT_IN_PACKAGE if _is_installed(wait.place) else remedies.WAIT_IN_LOOP
+            if wait.place.file.endswith(os.path.join("transformers", "trainer.py")):
+                remedy = remedies.WAIT_IN_TRAINER
+            yield Finding("host_wait", wait.place, cause, remedy, times * WAIT_SECONDS, times)
 
 
 def _losses(run: _Run) -> Iterator[Finding]:

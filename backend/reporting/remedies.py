@@ -11,6 +11,12 @@ def matching(table: Mapping[str, str], cause: str) -> str | None:
 WAIT_IN_LOOP = (
     "Keep the value in a tensor, as in total += loss.detach(), and read it only every ten steps or more."
 )
+WAIT_IN_TRAINER = "Pass logging_nan_inf_filter=False to TrainingArguments, and logging_steps of 10 or more."
+WAIT_IN_PACKAGE = "The line is in an installed package. Look for its setting that logs or checks less often."
+BREAK_IN_PACKAGE = (
+    "The line is in an installed package. Mend the breaks in your own code first, since one break can bring "
+    "out others. If it stays, compile the layers that this code calls, and not the whole model."
+)
 WAIT_IN_GRAPH = (
     "Keep the value in a tensor and all sizes fixed: compute with the tensor itself, "
     "choose with torch.where, and return what you want to log."

@@ -17,7 +17,7 @@ from fusionbackend.lowering.torch_internals import DynamoFrame
 from fusionbackend.options import read_options
 from fusionbackend.reporting import output
 from fusionbackend.reporting.records import BreakReport, FrameReport, Place, TraceReport
-from fusionbackend.splitter.origins import user_place
+from fusionbackend.splitter.origins import has_user_code, user_place
 from fusionbackend.watching import waits
 
 # Dynamo's messages have a title, an explanation and hints. The first one is about the user's code.
@@ -32,6 +32,7 @@ _LONGEST_TEXT = 400
 class _Tracing:
     report: TraceReport = field(default_factory=lambda: TraceReport("compiled"))
     compilations: list[Compilation] = field(default_factory=list)
+    breaks_user_code: bool = False
 
 
 @dataclass
@@ -76,6 +77,7 @@ def _note_break(reason: str, stack_trace: str) -> None:
         text = ": ".join(cause.groups()) if cause else reason.strip().partition("\n")[0]
         hint = " ".join(each for each in hints[:2] if "report" not in each and "fundamental" not in each)
         found = BreakReport(Place.at(*user_place(stack_trace)), text[:_LONGEST_TEXT], hint)
+        tracing.breaks_user_code |= has_user_code(stack_trace)
         if found not in tracing.report.breaks:
             tracing.report.breaks.append(found)
 
@@ -115,7 +117,10 @@ def _guard_in(failure: str) -> tuple[str, Place]:
 def _record(frame: DynamoFrame, key: object, known: _Known | None, tracing: _Tracing) -> None:
     trace, code = tracing.report, frame.code
     is_ours = str(getattr(frame.backend, "__module__", "")).startswith("fusionbackend.")
-    if not (trace.graphs or (is_ours and (trace.breaks or trace.guard))):
+    # Wrappers such as DDP's break before they have done any work, and nothing is lost by that.
+    if not (
+        trace.graphs or (is_ours and (tracing.breaks_user_code or trace.outcome == "skipped" or trace.guard))
+    ):
         return
     if known is None:
         target = tracing.compilations[0].options.report if trace.graphs else _target_of(frame)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fusionbackend as fb
 from fusionbackend.compiling import missed_paths
 from fusionbackend.reporting import output, remedies
+from fusionbackend.reporting.records import Place, WaitReport
 from fusionbackend.watching import waits
 
 
@@ -103,7 +104,7 @@ def test_a_function_that_dynamo_skips_is_reported_though_no_graph_exists(report_
         return x.sum()
 
     train(step)
-    assert "runs all of step in eager" in only_finding("graph_break").cause
+    assert "runs all of step (test_findings.py:" in only_finding("graph_break").cause
     assert str(fb.Report.load(report_file)).startswith("fusionbackend: Dynamo left 1 function to eager")
 
 
@@ -281,6 +282,34 @@ def test_tensors_methods_are_wrapped_only_under_the_switch_and_for_the_first_ste
     monkeypatch.delenv("FUSIONBACKEND_REPORT")
     compiled(lambda x: x + 2)(torch.ones(2))
     assert (vars(torch.Tensor), fb.reports()[0].calls) == (own, 1)
+
+
+def test_ddps_own_breaks_are_no_finding(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with mended():
+            step = compiled(torch.nn.parallel.DistributedDataParallel(Scaled()))
+            step(torch.ones(2)).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        return x * self.scale
+
+
+@pytest.mark.parametrize(
+    ("file", "remedy"),
+    [("transformers/trainer.py", remedies.WAIT_IN_TRAINER), ("other/loop.py", remedies.WAIT_IN_PACKAGE)],
+)
+def test_a_wait_in_an_installed_package_gets_a_remedy_that_needs_no_edit_there(file, remedy):
+    wait = WaitReport(Place(f"/env/site-packages/{file}", 1), ".item()", 9, 9, 9)
+    assert [each.remedy for each in fb.Report([], [], [wait]).findings] == [remedy]
 
 
 def test_other_backends_leave_no_record():
