@@ -56,7 +56,9 @@ def compile_with(compilation: Compilation, graph: fx.GraphModule, example_inputs
         return _compiled(compilation, graph, example_inputs)
     frames.note_graph(compilation)
     compilation.report.losses += waits_in(graph)
-    return watched(_compiled(compilation, graph, example_inputs), compilation, graph)
+    # It would search the fake tensors of a backward that is being recorded for NaN, and fail.
+    with torch.autograd.set_detect_anomaly(False):
+        return watched(_compiled(compilation, graph, example_inputs), compilation, graph)
 
 
 def _compiled(compilation: Compilation, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:

@@ -203,3 +203,25 @@ def test_a_nan_that_eager_lacks_is_said_to_be_so(cpu, extensions_undone):
         pytest.raises(RuntimeError, match="but not when it is run again in eager"),
     ):
         cpu.compile(lambda x: F.silu(x).sum())(cpu.tensor(ROW, grad=True)).backward()
+
+
+def test_a_functions_backward_compiles_under_detect_anomaly(cpu):
+    with torch.autograd.detect_anomaly():
+        cpu.check(own_backward, cpu.tensor([1.0, 2.0], grad=True))
+
+
+def test_a_graph_with_a_collective_is_not_run_again(cpu, tmp_path):
+    def step(x):
+        total = x.log()
+        torch.distributed.all_reduce(total)
+        return total
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with (
+            torch.autograd.detect_anomaly(),
+            pytest.warns(UserWarning, match="other ranks would have to join"),
+        ):
+            cpu.compile(step)(cpu.tensor([-1.0]))
+    finally:
+        torch.distributed.destroy_process_group()
