@@ -165,7 +165,7 @@ class Options:
     fallback: str = _switch(_runner, lambda: "auto")
     # Ops to leave out of compiled subgraphs.
     fallback_ops: frozenset[str] = _switch(_ops, frozenset)
-    # Compare each subgraph's first calls with eager.
+    # Compare each subgraph's first calls with eager, and search every call for NaN.
     check: bool = _switch(_flag, lambda: False)
     # The level from which on to log.
     log: int | None = _switch(_log_level, lambda: None)

@@ -90,7 +90,9 @@ def test_a_report_with_only_the_first_releases_fields_opens(tmp_path):
     }
     graph = {"index": 0, "file": "a.py", "line": 3, "subgraphs": [subgraph], "unavailable_executors": {}}
     (tmp_path / "old.json").write_text(json.dumps({"version": 1, "graphs": [graph]}))
-    assert "add_ at a.py:3: why [aliasing]" in str(fusionbackend.Report.load(tmp_path / "old.json"))
+    text = str(fusionbackend.Report.load(tmp_path / "old.json"))
+    assert text.startswith("fusionbackend: 1 finding:\n  1. fallback at a.py:3")
+    assert "add_ at a.py:3: why [aliasing]" in text
 
 
 @pytest.mark.parametrize(
