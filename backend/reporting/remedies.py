@@ -40,11 +40,11 @@ GUARDS = {
         "Give it the same dtype, device, rank and requires_grad at every call."
     ),
     r"GLOBAL_STATE": "Keep grad mode, autocast and torch's other settings the same at every call.",
-    r"^len\(": "Keep the container's length fixed, and add to it outside the compiled function.",
+    r"^len\(": "Keep the container's length fixed, or use it only outside the compiled function.",
     r"___check_(obj|type)_id|BACKEND_MATCH|deallocated": (
         "Create that function, class or object once, outside the loop, and use the same one at every call."
     ),
-    r" == -?[\d.]+(e[-+]?\d+)?$": "Hold that number in a tensor, or change it outside the compiled function.",
+    r" == -?[\d.]+(e[-+]?\d+)?$": "Hold that number in a tensor, or read it only outside compiled code.",
     r"": "Keep what the guard names the same at every call, or use it only outside the compiled function.",
 }
 RAISE_LIMIT = "If only a few more variants exist, raise torch._dynamo.config.recompile_limit instead."
