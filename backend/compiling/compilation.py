@@ -47,7 +47,7 @@ class Compilation:
         self.cache = cache_in(options.cache_dir)
         # For each supported subgraph, by its index.
         self.inspectors: dict[int, Inspector] = {}
-        self._listed = listed
+        self.is_listed = listed
         self._announced = False
         self._warned = False
         if options.log is not None:
@@ -98,7 +98,7 @@ class Compilation:
             self.observer = before
 
     def announce(self) -> None:
-        if self._listed:
+        if self.is_listed:
             self._announced = True
             publish(self.options.report, str(self.report))
 
@@ -162,6 +162,11 @@ class Compilation:
             warnings.warn(f"fusionbackend: {entry}. The next executor runs it instead.", stacklevel=2)
 
     def note_check(self, subgraph: SubgraphReport, check: CheckReport) -> None:
+        """That eager has the same NaN does not make a call ok."""
+        if check.verdict == "ok" and any(each.verdict == "non_finite" for each in subgraph.checks):
+            return
+        if check.verdict == "non_finite":
+            subgraph.checks = [x for x in subgraph.checks if (x.name, x.verdict) != (check.name, "ok")]
         subgraph.checks.append(check)
         self.update(subgraph, str(check))
         if check.verdict == "fault" and self.options.strict:
