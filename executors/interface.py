@@ -200,7 +200,7 @@ class Executor(abc.ABC):
     def region(self, root: Node, placement: Placement) -> Region:
         """The region that fills one node's buffers."""
 
-    def absorb(self, regions: list[Region], placement: Placement) -> list[Region]:
+    def absorb(self, regions: list[Region], placement: Placement, may_time: bool) -> list[Region]:
         """Once all regions are fused, take work of other executors into its own where that is faster."""
         return regions
 

@@ -96,7 +96,7 @@ def compile_pass(
     regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
     regions, _ = _live_regions(regions, placement)
     for executor in executors:
-        regions = executor.absorb(regions, placement)
+        regions = executor.absorb(regions, placement, may_time=tuner is not None)
     regions, needed = _live_regions(regions, placement)
 
     def by_later_executors(

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusionbackend.executors.interface import Executor, Region, is_fusible, missing_gpu
+from fusionbackend.executors.interface import Cache, Executor, Region, is_fusible, missing_gpu
 from fusionbackend.executors.planning.placement import Placement
+from fusionbackend.executors.planning.writer import Attempt
 from fusionbackend.executors.triton import autotune, depthwise, rewrites
 from fusionbackend.executors.triton.attention import regions as attention
 from fusionbackend.executors.triton.attention.regions import ATTENTION_LAYOUTS, AttentionRegion
 from fusionbackend.executors.triton.codegen.formulas import formula
+from fusionbackend.executors.triton.codegen.schedule import LEAST_GAIN
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel, Root
 from fusionbackend.executors.triton.launch import compiler
@@ -22,10 +24,11 @@ from fusionbackend.executors.triton.launch.launcher import Launcher, launcher_fo
 from fusionbackend.executors.triton.products import choice, groups
 from fusionbackend.executors.triton.products.choice import Form
 from fusionbackend.executors.triton.products.grouped import OuterKernel
-from fusionbackend.executors.triton.products.regions import ProductKernel, with_products
+from fusionbackend.executors.triton.products.regions import ProductKernel, by_costs, with_products
 from fusionbackend.executors.triton.products.skeleton import Skeleton
 from fusionbackend.executors.triton.products.thin import ThinKernel
 from fusionbackend.executors.triton.products.vectors import VectorKernel, with_vector_products
+from fusionbackend.executors.tuning import competition
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primitive, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
@@ -138,11 +141,20 @@ class TritonExecutor(Executor):
             return _SKELETONS[root.prim](self, root, placement)
         return Kernel(self, [Root(root, placement)])
 
-    def absorb(self, regions: list[Region], placement: Placement) -> list[Region]:
+    def absorb(self, regions: list[Region], placement: Placement, may_time: bool) -> list[Region]:
         card = self._card_for(placement.program)
         if Form.VECTORS in card.forms:
             regions = with_vector_products(self, regions, placement)
-        return with_products(self, regions, placement, card.forms, card.processors) if card.forms else regions
+        judge = functools.partial(self._is_faster_joined, card.processors, may_time)
+        return with_products(self, regions, placement, card.forms, judge) if card.forms else regions
+
+    def _is_faster_joined(self, processors: int, may_time: bool, joined: ProductKernel, last: Region) -> bool:
+        if not (may_time and competition.can_be_timed(joined)):
+            return by_costs(processors, joined, last)
+        work = Attempt(joined, [store.buffer for store in joined.body.stores])
+        together, apart = (_Decided(self.cache, joins) for joins in (True, False))
+        times = [competition.time_with(each, apart, work, joined.placement) for each in (together, apart)]
+        return times[0] * LEAST_GAIN < times[1]
 
     def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
         ours = [region for region in regions if isinstance(region, Kernel | Skeleton | AttentionRegion)]
@@ -191,3 +203,17 @@ class TritonExecutor(Executor):
 
     def launcher(self, generated: KernelSource, device: torch.device) -> Launcher:
         return launcher_for(generated.code, generated.name, generated.likely_traits(), device, self.cache)
+
+
+class _Decided(TritonExecutor):
+    """Joins every matmul that it can with the work after it, or none, so that both ways can be timed."""
+
+    def __init__(self, cache: Cache, joins: bool) -> None:
+        super().__init__(cache)
+        self._joins = joins
+
+    def identity(self) -> str:
+        return f"{super().identity()} {self._joins}"
+
+    def _is_faster_joined(self, *_: Any) -> bool:
+        return self._joins

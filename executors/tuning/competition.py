@@ -72,23 +72,36 @@ def _faster_of(
     region: Region, time: float, rival: Executor, placement: Placement, needed: Collection[Value]
 ) -> Region:
     """`time` is the region's own, in microseconds."""
-    # Made-up indices might be out of range.
-    is_indexing = any(node.prim in (P.gather, P.pick) for node in region.nodes)
-    if time <= MARGIN_MICROSECONDS or is_indexing or not all(map(rival.claims, region.nodes)):
+    if time <= MARGIN_MICROSECONDS or not (can_be_timed(region) and all(map(rival.claims, region.nodes))):
         return region
     results = [value for value in region.writes if value in needed]
-    program = as_program(Attempt(region, results), placement)
-    strides = [placement.buffers[value] or () for value in region.reads]
+    if time_with(rival, region.executor, Attempt(region, results), placement) + MARGIN_MICROSECONDS >= time:
+        return region
+    program, strides = _alone(Attempt(region, results), placement)
+    return HandedOver(rival, region, results, SubPlan(_plan_with(rival, program, strides)))
+
+
+def can_be_timed(region: Region) -> bool:
+    """Made-up indices might be out of range."""
+    return not any(node.prim in (P.gather, P.pick, P.listed_matmul) for node in region.nodes)
+
+
+def _alone(work: Attempt, placement: Placement) -> tuple[Program, list[Shape]]:
+    program = as_program(work, placement)
     for node in program.nodes:  # Layers then share one measurement.
         node.origin = Origin()
-    card = torch.cuda.get_device_name(results[0].device)
-    key = repr(("rival", rival.name, rival.identity(), card, fingerprint(program, strides)))
-    if (rivals_time := rival.cache.get(key)) is None:
-        rivals_time = _time(program, strides, placement, rival, region.executor)
-        rival.cache.put(key, rivals_time)
-    if rivals_time + MARGIN_MICROSECONDS >= time:
-        return region
-    return HandedOver(rival, region, results, SubPlan(_plan_with(rival, program, strides)))
+    return program, [placement.buffers[value] or () for value in work.region.reads]
+
+
+def time_with(executor: Executor, trusted: Executor, work: Attempt, placement: Placement) -> float:
+    """In microseconds, measured once for each card. It is infinite if the two executors disagree."""
+    (program, strides), device = _alone(work, placement), work.results[0].device
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    key = repr(("time", executor.name, executor.identity(), card, fingerprint(program, strides)))
+    if (time := executor.cache.get(key)) is None:
+        time = _time(program, strides, placement, executor, trusted)
+        executor.cache.put(key, time)
+    return float(time)
 
 
 def _time(program: Program, strides: Sequence[Shape], placement: Placement, *executors: Executor) -> float:

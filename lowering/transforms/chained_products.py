@@ -10,12 +10,12 @@ from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses
 
 # A sum of more matmuls than this is kept in float32, so that its rounding errors do not pile up.
-MOST_NARROW_TERMS = 3
+_MOST_NARROW_TERMS = 3
 
 
-def add_product(so_far: Value | None, factors: Sequence[Value], terms: int) -> Value:
-    """One step of a sum of this many products."""
-    is_long = terms > MOST_NARROW_TERMS and factors[0].dtype in LOW_PRECISION
+def add_product(so_far: Value | None, factors: Sequence[Value], is_wide: bool) -> Value:
+    """One step of a sum of products, which may be kept in float32."""
+    is_long = is_wide and factors[0].dtype in LOW_PRECISION
     return P.matmul(*factors, *filter(None, [so_far]), **({"dtype": torch.float32} if is_long else {}))
 
 
@@ -31,7 +31,7 @@ def chain_products(program: Program, context: Context) -> Program:
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
         if last := chain_of.get(node):
-            totals[last] = add_product(totals.get(last), operands, len(chains[last]))
+            totals[last] = add_product(totals.get(last), operands, len(chains[last]) > _MOST_NARROW_TERMS)
             return [P.convert(totals[last], node.output.dtype)]
         return [P.convert(totals[node], node.output.dtype)] if node in chains else None
 

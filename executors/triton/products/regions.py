@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.planning.placement import Placement
@@ -54,8 +54,16 @@ class ProductKernel(Skeleton):
         )
 
 
+# Takes a joined kernel and the step that it would end with, and says whether to use it.
+Judge = Callable[[ProductKernel, Region], bool]
+
+
+def by_costs(processors: int, joined: ProductKernel, last: Region) -> bool:
+    return choice.is_faster(joined.body, _bytes_apart(last, joined.body), processors)
+
+
 def with_products(
-    executor: Executor, regions: Sequence[Region], placement: Placement, forms: Form, processors: int
+    executor: Executor, regions: Sequence[Region], placement: Placement, forms: Form, is_faster: Judge
 ) -> list[Region]:
     readers = Counter(x for region in regions for x in region.reads)
     readers.update(map(placement.buffer_of, placement.program.outputs))
@@ -70,9 +78,9 @@ def with_products(
             continue
         for distance, products in _products_that_can_wait(steps, placement, furthest):
             body = _epilogue([*products, *short], kernel, placement, readers)
-            is_offered = body is not None and choice.form_of(body) in forms
-            if body and is_offered and choice.is_faster(body, _bytes_apart(region, body), processors):
-                steps[-1] = ProductKernel(executor, body, kernel)
+            joined = ProductKernel(executor, body, kernel) if body and choice.form_of(body) in forms else None
+            if joined and is_faster(joined, region):
+                steps[-1] = joined
                 del steps[-distance]
                 break
     return steps

@@ -16,7 +16,6 @@ from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.symbolic.arithmetic import floor_div
 from fusionbackend.lowering.symbolic.sizes import Size, hint
-from fusionbackend.lowering.transforms.chained_products import MOST_NARROW_TERMS
 from fusionbackend.lowering.transforms.heads.chunk import Chunk
 from fusionbackend.lowering.transforms.heads.early_gradients import Total, added_up, find_total, gradients_of
 from fusionbackend.lowering.transforms.heads.finding import (
@@ -32,6 +31,8 @@ SMALLEST_BYTES = 32 << 20
 SMALLEST_RECOMPUTED_BYTES = 256 << 20
 _CHUNK_BYTES = 512 << 20
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 32
+# The roundings of a sum of five terms have 1.7 times the error of one.
+_NARROW_CHUNKS = (3, 4, 5)
 # Whole tiles for cuBLAS.
 _ROW_MULTIPLE = 128
 _RECOMPUTED = Scope("chunks of a loss", Recompute.ALL)
@@ -45,6 +46,8 @@ class _Choice:
     scope: Scope
     active: Set[Value]
     count: int = 0
+    # Whether the chunks add up a weight's gradient in float32.
+    is_wide: bool = True
     # What forward takes the gradients of, if anything: a loss, or an exit with one number for each row.
     total: Total | None = None
     each_row: Value | None = None
@@ -100,7 +103,7 @@ def _choose(head: Head, program: Program, active: Set[Value], context: Context) 
     trained = {feed.value: feed.rows for feed in chunk.feeds if feed.value and feed.value in on_paths}
     if any(rows and 2 * hint(x.numel) > hint(head.matmuls[0].output.numel) for x, rows in trained.items()):
         raise StaysWhole("an operand of about their size needs a gradient")
-    choice.count = _chunk_count(size, [value for value, rows in trained.items() if not rows])
+    choice.count, choice.is_wide = _chunk_count(size, [value for value, rows in trained.items() if not rows])
     if hint(head.row_count) < choice.count:
         raise StaysWhole("they have too few rows")
 
@@ -123,20 +126,21 @@ def _choose(head: Head, program: Program, active: Set[Value], context: Context) 
     return choice
 
 
-def _chunk_count(logits: int, trained: Sequence[Value]) -> int:
+def _chunk_count(logits: int, trained: Sequence[Value]) -> tuple[int, bool]:
     """Fewer chunks are faster, and a few can add up a weight's gradient without a float32 copy of it."""
     weights = sum(value.likely_bytes for value in trained)
     wide = sum(value.likely_bytes * (2 if value.dtype in LOW_PRECISION else 1) for value in trained)
     if weights >= logits:
         raise StaysWhole("they take less memory than their weight's gradient")
 
-    def peak(count: int) -> int:
+    def peak(count: int, is_wide: bool = False) -> int:
         """Forward holds the sums and a chunk. Backward holds the sums and the gradients that it returns."""
-        return (wide if count > MOST_NARROW_TERMS else weights) + max(logits // count, weights)
+        return (wide if is_wide else weights) + max(logits // count, weights)
 
-    return min(
-        MOST_NARROW_TERMS, min(max(-(-logits // _CHUNK_BYTES), _FEWEST_CHUNKS), _MOST_CHUNKS), key=peak
-    )
+    count = min(max(-(-logits // _CHUNK_BYTES), _FEWEST_CHUNKS), _MOST_CHUNKS)
+    if peak(count, is_wide=True) < peak(_NARROW_CHUNKS[0]):
+        return count, True
+    return min(_NARROW_CHUNKS, key=peak), False
 
 
 def _spans(rows: Size, count: int) -> list[tuple[Size, Size]]:
@@ -201,7 +205,7 @@ class _Rewriting:
                 if feeds[i].rows:
                     by_rows.setdefault(i, []).append(gradients[inputs[i]])
                 else:
-                    sums[i] = added_up(sums.get(i), gradients[inputs[i]], choice.count)
+                    sums[i] = added_up(sums.get(i), gradients[inputs[i]], choice.is_wide)
         self.chunked = {value for node in builder.nodes[first:] for value in node.outputs}
 
         builder.enter(head.matmuls[0])

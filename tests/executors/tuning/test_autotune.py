@@ -6,9 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Target, needs, only_graph
+from products import generated
 
 import fusionbackend
 from fusionbackend.executors.triton.codegen import schedule
+from fusionbackend.executors.triton.executor import TritonExecutor, _Card
+from fusionbackend.executors.triton.products.choice import Form
 from fusionbackend.executors.tuning import competition, timing
 from fusionbackend.options import read_options
 
@@ -85,3 +88,16 @@ def test_nvfuser_gets_the_regions_that_it_wins(monkeypatch, margin, winner):
         GPU.check(lambda x: x.sin() * 2, GPU.randn(30, 40), autotune=True, dynamic=True)
         for each in only_graph().subgraphs[0].passes:
             assert (each.cached, [region.executor for region in each.regions]) == (cached, [winner])
+
+
+@pytest.mark.parametrize("joined_time", [50, 99])
+def test_a_generated_matmul_is_timed_against_the_library_once(triton, monkeypatch, tmp_path, joined_time):
+    """The cost model would never choose so small a product."""
+    times = [joined_time, 100]
+    monkeypatch.setattr(timing, "microseconds", lambda launch, _: (launch(), times.pop(0))[1])
+    monkeypatch.setattr(TritonExecutor, "tune", lambda *_: {})
+    monkeypatch.setattr(TritonExecutor, "_card", lambda *_: _Card(forms=Form.DENSE))
+    monkeypatch.setenv("FUSIONBACKEND_CACHE_DIR", str(tmp_path))
+    x, w = (triton.randn(40, 40, dtype=torch.bfloat16, grad=False) for _ in "xw")
+    triton.check_accuracy(lambda x, w: ((x @ w).relu() @ w).relu(), x, w, autotune=True)
+    assert (generated(), times) == ([["matmul_relu"] * (joined_time == 50)], [])
