@@ -177,6 +177,8 @@ class Options:
     cudagraphs: str = _switch(_automatic_flag, lambda: "auto")
     # Time the ways to run each region, and keep the fastest.
     autotune: bool = _switch(_flag, lambda: False)
+    # Leave out the rows, such as padding, whose gradients are zero or that no result needs.
+    skip_rows: bool = _switch(_flag, lambda: False)
     # Where to write the report.
     report: str | Path | None = _switch(_report_target, lambda: None)
     # A folder for every stage and kernel.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -91,7 +90,7 @@ def _compiled(compilation: Compilation, graph: fx.GraphModule, example_inputs: S
         except (FusionBackendError, torch.OutOfMemoryError, *torch_internals.RESTARTS):
             raise
         except Exception as error:
-            run = whole_graph_falls_back(_as_cause(error, compilation))
+            run = whole_graph_falls_back(compilation.cause_of(error))
             compilation.refuse_fallbacks(error)
             if options.fallback != "eager" and heaviest(graph, calls, calls):
                 return whole_graph_by_inductor(graph, example_inputs, report.fallbacks[0], compilation) or run
@@ -141,7 +140,7 @@ def _runner(split: Split, subgraph: Subgraph, report: SubgraphReport, compilatio
         raise
     except Exception as error:
         report.kind, report.passes = "fallback", []
-        report.fallbacks.append(Fallback.of(_as_cause(error, compilation), start))
+        report.fallbacks.append(Fallback.of(compilation.cause_of(error), start))
         compilation.write_repro(report)
         compilation.refuse_fallbacks(error)
         return subgraph_runner(eager(), report, compilation)
@@ -167,11 +166,3 @@ def _writing_a_repro_first(run: Runner, report: SubgraphReport, compilation: Com
 def _compile_quietly(options: Options, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
     plain = Options(executors=options.executors, cache_dir=options.cache_dir, cudagraphs="off")
     return compile_with(Compilation(plain, listed=False), graph, example_inputs)
-
-
-def _as_cause(error: Exception, compilation: Compilation) -> Unsupported:
-    if isinstance(error, Unsupported):
-        return error
-    if not compilation.options.strict:
-        warnings.warn(f"fusionbackend could not compile a graph, which falls back: {error!r}", stacklevel=2)
-    return Unsupported(f"the compiler raised {error!r}", Reason.COMPILER_ERROR)

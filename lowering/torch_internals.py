@@ -535,6 +535,10 @@ def follow_dynamo(
     converter.__call__, tracer.log_graph_break = converted, logged
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def failed_guards(code: CodeType) -> list[str]:
     """Each new trace of a function adds one for each older trace, that which was used last first."""
     return torch._dynamo.utils.guard_failures.get(code, [])

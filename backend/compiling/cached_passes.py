@@ -139,6 +139,16 @@ def cached_pass(
     return CachedPass(plan, summary, rescue, report, subgraph, compilation, watched)
 
 
+def cached_fact(compilation: Compilation, key: str, work_out: Callable[[], Any]) -> Any:
+    """Something that decides which passes to ask for, so that a warm cache needs no derivation."""
+    if extend.is_extended():
+        return work_out()
+    key = repr(("fact", key, compilation.environment()))
+    if (fact := compilation.cache.get(key)) is None:
+        compilation.cache.put(key, fact := work_out())
+    return fact
+
+
 def _describe(compiled: CompiledPass, report: PassReport, compilation: Compilation) -> list[RegionReport]:
     """Fill in the report, and return the row of each region."""
     kinds: dict[object, RegionReport] = {}

@@ -19,7 +19,7 @@ from fusionbackend.errors import StrictModeError
 from fusionbackend.executors import EXECUTORS, Executor, ExecutorFailure, Region
 from fusionbackend.executors.planning.planner import Tuner
 from fusionbackend.executors.tuning.competition import fastest_regions
-from fusionbackend.lowering.unsupported import Reason
+from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.options import Options
 from fusionbackend.reporting.output import new_report, publish, write_file
 from fusionbackend.reporting.progress import log, start_logging
@@ -77,6 +77,15 @@ class Compilation:
             else:
                 usable.append(executor)
         return usable
+
+    def cause_of(self, error: Exception) -> Unsupported:
+        if isinstance(error, Unsupported):
+            return error
+        if not self.options.strict:
+            warnings.warn(
+                f"fusionbackend could not compile a graph, which falls back: {error!r}", stacklevel=2
+            )
+        return Unsupported(f"the compiler raised {error!r}", Reason.COMPILER_ERROR)
 
     def environment(self) -> list[object]:
         """What a compiled pass depends on, besides its program and the compiler itself."""

@@ -22,6 +22,8 @@ from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.transforms.assumptions import Check, split_off_check
 from fusionbackend.lowering.transforms.attention.summaries import MaskSummary, split_off_summary
+from fusionbackend.lowering.transforms.rows.proofs import early_values
+from fusionbackend.lowering.transforms.rows.skipping import RowFacts, Skipping, zero_rows
 from fusionbackend.lowering.unsupported import Unsupported
 
 
@@ -50,11 +52,47 @@ class Derivation:
         """Forward, and the part of it that other graphs may share."""
         return split_off_summary(self.forward, len(self.opened.outputs))
 
-    def backward(self, seeded: Sequence[int], may_assume: bool, watch: Watcher | None) -> DerivedBackward:
-        program, positions = self.passes.backward(seeded, self._reached(seeded))
+    def backward(
+        self, seeded: Sequence[int], may_assume: bool, watch: Watcher | None, is_listed: bool = False
+    ) -> DerivedBackward:
+        """If it `is_listed`, it runs on the rows whose cotangents can be nonzero."""
+        program, positions = self._adjoint(tuple(seeded))
         context = dataclasses.replace(self.context, may_assume=may_assume, may_bound=False)
-        program = run_stages(transforms.ON_BACKWARD, program, context, watch)
+        listing = [Stage("skip_rows", lambda *_: self._skipping(seeded).rewritten())] * is_listed
+        program = run_stages([*listing, *transforms.ON_BACKWARD], program, context, watch)
         return DerivedBackward(*split_off_check(program), positions)
+
+    def row_facts(self, seeded: Sequence[int]) -> tuple[RowFacts | None, bool]:
+        """None if backward has no rows to skip. The flag says whether forward's inputs tell which."""
+        skipping = self._skipping(seeded)
+        return (
+            (skipping.counter()[1], not skipping.reads_cotangents) if skipping.is_worth_it else (None, False)
+        )
+
+    def row_counter(self, seeded: Sequence[int], is_early: bool) -> Program:
+        """It takes backward's inputs, or if it `is_early`, forward's."""
+        counter, _ = self._skipping(seeded).counter()
+        return self.passes.from_inputs(counter) if is_early else counter
+
+    def row_obstacles(self, seeded: Sequence[int]) -> list[str]:
+        obstacle = self._skipping(seeded).obstacle
+        return [f"no row is skipped below {obstacle}, which joins rows or has a rule of its own"] * bool(
+            obstacle
+        )
+
+    def __post_init__(self) -> None:
+        self._adjoint = functools.lru_cache(1)(lambda x: self.passes.backward(x, self._reached(x)))
+        self._skippings: dict[tuple[int, ...], Skipping] = {}
+
+    def _skipping(self, seeded: Sequence[int]) -> Skipping:
+        if (key := tuple(seeded)) not in self._skippings:
+            (program, _), passes = self._adjoint(key), self.passes
+            needs = passes.border.needs_gradient
+            constants = (x for x, is_needed in zip(passes.builder.inputs, needs) if not is_needed)
+            early = early_values(passes.builder.nodes, constants)
+            saved = [x for x, value in zip(program.inputs, passes.saved) if value in early]
+            self._skippings[key] = zero_rows(program, program.inputs[len(passes.saved) :], saved)
+        return self._skippings[key]
 
     def differentiable_backward(self, seeded: Sequence[int]) -> tuple[Program, list[int]]:
         return gradient_program(self.passes, seeded, self._reached(seeded))

@@ -86,7 +86,12 @@ class Replayer:
 
     def _why_not_worth_it(self, sizes: Sizes) -> str | None:
         if self._leader:
-            return None if sizes in self._leader._recordings else "its forward ran without"
+            # Lengths of lists of rows may follow forward's sizes, and have to recur too.
+            known = sizes[: len(self._leader._plan.symbols)]
+            if known not in self._leader._recordings:
+                return "its forward ran without"
+            if known == sizes:
+                return None
         if not self._always and self._launches < _FEWEST_LAUNCHES:
             return "it has too few launches to gain"
         if sizes and self._recent.count(sizes) < 2:

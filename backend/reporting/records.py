@@ -107,7 +107,7 @@ class CheckReport(Printable):
 
 @dataclass
 class PassReport(Printable):
-    """`name` is "mask_check", or ends in "forward" or "backward"."""
+    """`name` is "mask_summary", or ends in "forward", "backward", "check" or "row_count"."""
 
     name: str
     regions: list[RegionReport] = field(default_factory=list)
@@ -127,6 +127,9 @@ class PassReport(Printable):
     rewrites: list[str] = field(default_factory=list)
     # A rough estimate of one call's time on a fast GPU.
     likely_seconds: float = 0.0
+    # For each set of rows that it counts: how many all calls have had, and how many they have skipped.
+    rows: list[int] = field(default_factory=list)
+    skipped_rows: list[int] = field(default_factory=list)
 
     def launches(self, executor: str) -> int:
         return sum(region.count for region in self.regions if region.executor == executor)

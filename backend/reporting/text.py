@@ -129,6 +129,8 @@ def origin_of(report: PassReport) -> str:
 
 def notes_of(report: PassReport) -> list[str]:
     notes = [*report.rewrites, *report.declined, *map(describe, report.failures)]
+    if shares := [f"{skipped / rows:.0%}" for skipped, rows in zip(report.skipped_rows, report.rows) if rows]:
+        notes.append(f"rows skipped: {' and then '.join(shares)}")
     if report.graph_captures:
         notes.append(f"CUDA graphs: {report.graph_captures} captured, {report.graph_replays} replayed")
     return notes + [f"without a CUDA graph: {why}" for why in report.without_graph]

@@ -55,13 +55,19 @@ class CompiledCheck:
 
     def _launch(self, arguments: list[Any]) -> Callable[[], bool]:
         (violations,) = self._run(arguments)
-        if not violations.is_cuda:
-            return lambda: not violations.item()
-        on_host = violations.to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream(violations.device).record_event()
+        count = read_later(violations)
+        return lambda: not count()
 
-        def holds() -> bool:
-            arrived.synchronize()
-            return not on_host.item()
 
-        return holds
+def read_later(tensor: torch.Tensor) -> Callable[[], Any]:
+    """Start a copy to the host. The function waits for that alone, and gives the numbers."""
+    if not tensor.is_cuda:
+        return tensor.tolist
+    on_host = tensor.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(tensor.device).record_event()
+
+    def read() -> Any:
+        arrived.synchronize()
+        return on_host.tolist()
+
+    return read

@@ -13,6 +13,7 @@ from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order, same_layout
 from fusionbackend.lowering.unsupported import Unsupported
 from fusionbackend.runtime.expectations import SavedCheck
+from fusionbackend.runtime.live_rows import EarlyCounts
 from fusionbackend.runtime.stand_ins import stand_ins, without_derivative
 
 
@@ -54,7 +55,8 @@ def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
 
 
 # Takes the saved values, the cotangents and the sizes, and returns a gradient or None for each input.
-Backward = Callable[[list[Any]], list[torch.Tensor | None]]
+# A `SkippingBackward` also takes what its forward has counted.
+Backward = Callable[..., list[torch.Tensor | None]]
 
 
 class Differentiable:
@@ -79,14 +81,18 @@ class Differentiable:
         self._compile_differentiable = compile_differentiable
         self._differentiable_backwards: dict[object, Backward | Unsupported] = {}
         self._backwards: dict[_Key, Backward] = {}
+        # The next call will most likely get the same cotangents.
+        self.latest: Backward | None = None
         self._lock = threading.Lock()
 
-    def attach(self, arguments: list[Any], outputs: list[Any]) -> Sequence[torch.Tensor]:
+    def attach(
+        self, arguments: list[Any], outputs: list[Any], early: EarlyCounts | None
+    ) -> Sequence[torch.Tensor]:
         """The results among `outputs`, with a gradient history. It empties the list."""
         # The caller may be under no_grad, and the subgraph turn gradients back on.
         with torch.enable_grad():
             sources = stand_ins([arguments[position] for position in self._sources])
-            return FusedSubgraph.apply(self, (outputs, sources), *arguments)
+            return FusedSubgraph.apply(self, (outputs, sources, early), *arguments)
 
     @torch_internals.without_dynamo
     def backward(self, ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -104,7 +110,12 @@ class Differentiable:
         if torch.is_grad_enabled():
             return self._backward_with_history(key, ctx.sources, arguments, saved_count)
         try:
-            return (self._backwards.get(key) or self._compile(key))(arguments)
+            backward = self.latest = self._backwards.get(key) or self._compile(key)
+            return (
+                backward(arguments, ctx.early)
+                if ctx.early and ctx.early.backward is backward
+                else backward(arguments)
+            )
         except Unsupported as cause:
             raise FusionBackendError(cause.detail) from None
 
@@ -143,9 +154,9 @@ class Differentiable:
 class FusedSubgraph(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, owner: Differentiable, call: tuple[list[Any], Any], *arguments: Any
+        ctx: Any, owner: Differentiable, call: tuple[list[Any], Any, Any], *arguments: Any
     ) -> tuple[torch.Tensor, ...]:
-        outputs, ctx.sources = call
+        outputs, ctx.sources, ctx.early = call
         results, saved = outputs[: owner.result_count], outputs[owner.result_count :]
         outputs.clear()
         ctx.owner, ctx.sizes = owner, arguments[owner.input_count :]

@@ -16,7 +16,7 @@ from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.compiled_program import Source
 from fusionbackend.runtime.expectations import InputCheck
-from fusionbackend.runtime.speculation import Speculation
+from fusionbackend.runtime.needed_rows import chooser_for
 from fusionbackend.runtime.stand_ins import with_history_of
 from fusionbackend.runtime.summaries import forget_summaries
 from fusionbackend.splitter import Fallback, Subgraph
@@ -43,7 +43,7 @@ class CompiledSubgraph:
         self._is_misled = False
         volatile = (lowered.outputs[position] for position in subgraph.volatile_outputs)
         results = [output.position for output in volatile if not output.is_input]
-        self._run = Speculation(
+        self._choose = chooser_for(
             Source(lowered, compilation, report, subgraph.settings, subgraph.volatile_inputs, results)
         )
 
@@ -56,11 +56,12 @@ class CompiledSubgraph:
             return self._eager()(*args)
         try:
             self._inputs.fit(arguments, sizes)
+            run = self._choose(arguments)
         except Unsupported as cause:
             return self._fall_back(cause, args)
         try:
             with torch.no_grad():
-                results = self._run(arguments)
+                results = run(arguments)
         except Unsupported as cause:
             if (
                 cause.reason is not Reason.UNEXPECTED_INPUT

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusionbackend.compiling.cached_passes import CachedPass, Derived, cached_pass
+from fusionbackend.compiling.cached_passes import CachedPass, Derived, cached_fact, cached_pass
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.derivation import Derivation, derive
 from fusionbackend.compiling.missed_paths import Miss, missed_paths
@@ -32,6 +32,7 @@ from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.assumptions import CheckSummary, CompiledCheck
 from fusionbackend.runtime.autograd import Backward, Differentiable
 from fusionbackend.runtime.expectations import SavedCheck
+from fusionbackend.runtime.live_rows import EarlyCounts, RowChoice, SkippingBackward
 from fusionbackend.runtime.summaries import SharedSummary, SummaryUse
 
 
@@ -116,6 +117,10 @@ def _can_be_noticed(program: Program) -> bool:
     )
 
 
+# A forward's outputs, and what it has started for its backward.
+Ran = tuple[list[Any], EarlyCounts | None]
+
+
 class CompiledProgram:
     def __init__(self, source: Source, prefix: str, may_assume: bool, may_bound: bool = False) -> None:
         """`prefix` starts the names of its passes."""
@@ -126,7 +131,7 @@ class CompiledProgram:
         compiled = self._compile(f"{prefix}forward", "", self._derive_forward)
         self.summary: ForwardSummary = compiled.summary
         summary, self._saved_numbers = self.summary, self.summary.saved_numbers
-        if not prefix:  # The other programs serve only some calls.
+        if may_assume:  # The other programs serve only some calls.
             source.compilation.report.losses += [miss.as_finding() for miss in summary.missed]
         # The sizes that forward finds in the data.
         self.found = compiled.plan.found
@@ -154,20 +159,22 @@ class CompiledProgram:
                 self._compile_differentiable_backward,
             )
 
-    def __call__(self, arguments: list[Any], outputs: list[Any] | None = None) -> Sequence[torch.Tensor]:
-        """The results and then the found sizes. `outputs` are those of an earlier `run_forward`."""
-        outputs = self.run_forward(arguments) if outputs is None else outputs
+    def __call__(self, arguments: list[Any], ran: Ran | None = None) -> Sequence[torch.Tensor]:
+        """The results and then the found sizes. `ran` is from an earlier `run_forward`."""
+        outputs, early = ran or self.run_forward(arguments)
         if self._differentiable is None:
             return outputs
         if not self.found:
-            return self._differentiable.attach(arguments, outputs)
+            return self._differentiable.attach(arguments, outputs, early)
         found = outputs[-len(self.found) :]
         del outputs[-len(self.found) :]
-        return [*self._differentiable.attach(arguments + found, outputs), *found]
+        return [*self._differentiable.attach(arguments + found, outputs, early), *found]
 
-    def run_forward(self, arguments: list[Any]) -> list[Any]:
+    def run_forward(self, arguments: list[Any]) -> Ran:
         """Unknown to autograd."""
-        return self._forward(self._mask.inserted_in(arguments) if self._mask else list(arguments))
+        expected = self._differentiable and self._differentiable.latest
+        early = expected.start(arguments) if isinstance(expected, SkippingBackward) else None
+        return self._forward(self._mask.inserted_in(arguments) if self._mask else list(arguments)), early
 
     def _compile(self, name: str, detail: str, derive: Callable[[Watcher], Derived]) -> CachedPass:
         source = self._source
@@ -221,16 +228,45 @@ class CompiledProgram:
         strides += [row_major_strides(shared.shape) for shared in forward.inputs[len(strides) :]]
         return Derived(forward, strides, summary, updates, derivation.rewrites)
 
-    def _compile_backward(self, cotangents: dict[int, Shape], may_assume: bool = True) -> Backward:
+    def _compile_backward(self, cotangents: dict[int, Shape]) -> Backward:
         """For the results in `cotangents`, which holds the strides of each one's."""
+        source, seeded, strides = self._source, list(cotangents), [*self._saved_strides, *cotangents.values()]
+        compile = functools.partial(self._compile_one_backward, cotangents)
+        if not source.compilation.options.skip_rows:
+            return compile(False)
+        detail = repr((self._saved_numbers, strides, seeded))
+        key = f"rows {source.key} {self._prefix} {detail}"
+        facts, is_early = cached_fact(source.compilation, key, lambda: self._derived().row_facts(seeded))
+        if facts is None:
+            return compile(False)
+
+        def counter(is_early: bool) -> CachedPass:
+            def derive(watch: Watcher) -> Derived:
+                program = self._derived().row_counter(seeded, is_early)
+                return Derived(program, source.border.input_strides if is_early else strides)
+
+            return self._compile("early_" * is_early + "row_count", detail, derive)
+
+        late = counter(False)
+        counters = late.load_plainly(), counter(True).load_plainly() if is_early else None
+        return SkippingBackward(
+            RowChoice(facts, source.lowered.program.symbols, late.report), counters, compile
+        )
+
+    def _compile_one_backward(
+        self, cotangents: dict[int, Shape], is_listed: bool, may_assume: bool = True
+    ) -> Backward:
         seeded, strides = list(cotangents), [*self._saved_strides, *cotangents.values()]
+        explains = self._source.compilation.options.skip_rows
 
         def derive(watch: Watcher) -> Derived:
-            program, check, positions = self._derived().backward(seeded, may_assume, watch)
-            return Derived(program, strides, (positions, CheckSummary.of(check)))
+            program, check, positions = self._derived().backward(seeded, may_assume, watch, is_listed)
+            told = self._derived().row_obstacles(seeded) if explains else []
+            return Derived(program, strides, (positions, CheckSummary.of(check)), rewrites=told)
 
-        detail = repr((self._saved_numbers, strides, seeded, may_assume))
-        compiled = self._compile(f"{self._prefix if may_assume else 'general_'}backward", detail, derive)
+        detail = repr((self._saved_numbers, strides, seeded, may_assume, explains))
+        name = f"{self._prefix if may_assume else 'general_'}{'live_' * is_listed}backward"
+        compiled = self._compile(name, detail, derive)
         positions, summary = compiled.summary
         foreign = [*self.summary.saved_inputs, *range(len(self._saved_strides), len(strides))]
         run = (
@@ -240,11 +276,14 @@ class CompiledProgram:
         )
         first = self._by_input(run, positions)
         check = self._compile_check(
-            summary, detail, strides, lambda: self._derived().backward(seeded, True, None).check
+            summary,
+            f"{detail} {name}",
+            strides,
+            lambda: self._derived().backward(seeded, True, None, is_listed).check,
         )
         if check is None:
             return first
-        general = functools.cache(lambda: self._compile_backward(cotangents, may_assume=False))
+        general = functools.cache(lambda: self._compile_one_backward(cotangents, is_listed, may_assume=False))
         return lambda arguments: (first if check.holds(arguments) else general())(arguments)
 
     def _compile_differentiable_backward(

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from fusionbackend.runtime.compiled_program import CompiledProgram, Source
+from fusionbackend.runtime.compiled_program import CompiledProgram, Ran, Source
 
 
 class Speculation:
     """Each general program is compiled when a call first needs it."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._first = first = CompiledProgram(source, "", may_assume=True)
+    def __init__(self, source: Source, prefix: str = "") -> None:
+        self._source, self._prefix = source, prefix
+        self._first = first = CompiledProgram(source, prefix, may_assume=True)
         source.report.saved_bytes = first.summary.saved_bytes
         # A forward that changes nothing can start on a guess, and keep the GPU busy.
         self._may_guess = not (source.lowered.write_backs or first.summary.has_effect)
@@ -39,7 +39,7 @@ class Speculation:
         check = self._general.check
         return (self._general if check is None or check.holds(arguments) else self._unbounded)(arguments)
 
-    def _guess(self, arguments: list[Any], holds: Callable[[], bool]) -> list[Any] | None:
+    def _guess(self, arguments: list[Any], holds: Callable[[], bool]) -> Ran | None:
         states = [generator.get_state() for generator in self._generators]
         outputs = self._first.run_forward(arguments)
         if holds():
@@ -58,8 +58,8 @@ class Speculation:
 
     @functools.cached_property
     def _general(self) -> CompiledProgram:
-        return CompiledProgram(self._source, "general_", may_assume=False, may_bound=True)
+        return CompiledProgram(self._source, f"{self._prefix}general_", may_assume=False, may_bound=True)
 
     @functools.cached_property
     def _unbounded(self) -> CompiledProgram:
-        return CompiledProgram(self._source, "unbounded_", may_assume=False)
+        return CompiledProgram(self._source, f"{self._prefix}unbounded_", may_assume=False)

@@ -36,7 +36,7 @@ class Passes:
     """
 
     def __init__(self, source: Program, border: Border) -> None:
-        self.source, self._border = source, border
+        self.source, self.border = source, border
         # Those of backward, which is told the sizes that forward has found.
         self.symbols = source.symbols + source.found_symbols
         self.sources = [value for value, needed in zip(source.inputs, border.needs_gradient) if needed]
@@ -72,10 +72,8 @@ class Passes:
         stored = stored_by(self.builder.finish(self._outputs, self.source.symbols))
         nodes = live_nodes(self.builder.nodes, self._results + needed)
         self.saved = choose_saved(needed, SavingPolicy(nodes, stored, self._volatile))
-        if self._border.memory_budget < 1:
-            self.saved, self._restored = within_budget(
-                self.saved, needed, self._border.memory_budget, time_of
-            )
+        if self.border.memory_budget < 1:
+            self.saved, self._restored = within_budget(self.saved, needed, self.border.memory_budget, time_of)
         self._imply(implied_masks(self.saved, nodes))
 
     @property
@@ -99,7 +97,7 @@ class Passes:
 
     def forward(self) -> Program:
         """It returns the results and then the saved values."""
-        volatile = self._volatile | {base_of(self._results[i]) for i in self._border.volatile_results}
+        volatile = self._volatile | {base_of(self._results[i]) for i in self.border.volatile_results}
         kept = [own_buffer(x) if x in volatile or x.made_by(P.narrow) else x for x in self.saved]
         return self.builder.finish(self._outputs + kept, self.source.symbols)
 
@@ -120,11 +118,19 @@ class Passes:
             )
             copier.add(node)
         gradients = {x: adjoint.residuals.get(g, g) for x, g in zip(adjoint.reached, adjoint.program.outputs)}
-        inputs, strides = self.source.inputs, self._border.input_strides
+        inputs, strides = self.source.inputs, self.border.input_strides
         positions = [i for i, value in enumerate(inputs) if value in gradients and i in wanted]
         # Autograd keeps a gradient without copying it only if it is laid out like its tensor.
         outputs = [(copier[gradients[inputs[i]]], densified(inputs[i].shape, strides[i])) for i in positions]
         return copier.builder.finish(gradient_buffers(outputs), self.symbols), positions
+
+    def from_inputs(self, program: Program) -> Program:
+        """A program that reads only saved values of backward's inputs, as one that takes forward's."""
+        copier = Copier(Builder(values_only=True))
+        copier.add_inputs(self.builder.inputs)
+        inner, read = Copier(copier.builder), {x for node in program.nodes for x in node.inputs}
+        inner.values.update((x, copier[value]) for x, value in zip(program.inputs, self.saved) if x in read)
+        return copier.builder.finish([inner[x] for x in program.outputs], self.source.symbols)
 
     def _restore(self, copier: Copier) -> None:
         """Without a copy, what follows from a value would be shared with this first run, and stay alive."""

@@ -192,7 +192,7 @@ def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
     if not isinstance(known, _Choice):
         return None
     for form in known.forms():
-        if form.held == 0 and (not form.conditions or form.otherwise <= _level_of(bias)):
+        if form.held == 0 and (not form.conditions or form.otherwise <= level_of(bias)):
             return _classify(form.conditions, axes, shape)
     return None
 
@@ -222,7 +222,7 @@ def before_padding(bias: Value, *through: Primitive | Kind) -> Value:
     return base_of(padding.inputs[1], *through) if padding else source
 
 
-def _level_of(bias: Value) -> float:
+def level_of(bias: Value) -> float:
     choice = before_padding(bias, Kind.VIEW).made_by(P.where)
     return hiding_level(bias.dtype, choice.origin if choice else None)
 

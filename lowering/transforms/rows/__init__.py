@@ -1,0 +1,1 @@
+"""Skips the rows whose gradients are zero, or that no result needs, such as padding."""

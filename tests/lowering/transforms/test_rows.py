@@ -1,0 +1,227 @@
+"""Rows whose gradients are zero, or that no result needs, are skipped."""
+
+import copy
+import random
+
+import pytest
+import rows
+import torch
+import torch.nn.functional as F
+from harness import assert_as_accurate
+from rows import any_size, assert_same, batch, passes, skipped, step_of, told  # noqa: F401
+
+SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 10)) for seed in range(150)]
+
+
+def model_on(target, *masks, **settings):
+    return rows.Model(*masks, **settings).to(target.device, torch.float64)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_masks_and_losses(native, seed):
+    rng = random.Random(seed)
+    masks = rng.choices(list(rows.MASKS), k=rng.randint(1, 2))
+    model = model_on(native, *masks, checkpoints=rng.random() < 0.4)
+    step = step_of(model, list(rows.LOSSES)[seed % 5], returns_logits=seed // 5 % 2)
+    compiled = native.compile(step)
+    for side in rng.sample(["right", "left", "anywhere"], 3):
+        assert_same(compiled, step, model, batch(native, rng, side))
+    assert max(skipped()) > 0.4
+
+
+def matmul_work(step, model, inputs):
+    rows.results(step, model, inputs)
+    with torch.profiler.profile(with_flops=True) as profiler:
+        rows.results(step, model, inputs)
+    return sum(event.flops for event in profiler.events() if event.name.endswith("mm"))
+
+
+@pytest.mark.parametrize(("returns_logits", "most"), [(True, 0.72), (False, 0.55)])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_padding_is_skipped_in_every_layer(cpu, side, returns_logits, most):
+    model = model_on(cpu, "causal bias", "causal bias")
+    step, inputs = step_of(model, "labels", returns_logits), batch(cpu, random.Random(0), side, 6, 16)
+    assert matmul_work(cpu.compile(step), model, inputs) < most * matmul_work(step, model, inputs)
+    padding = 1 - inputs[1].double().mean().item()
+    assert min(skipped()) == pytest.approx(padding, abs=0.03)
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+def test_a_label_on_padding_brings_in_the_keys_that_it_sees(cpu, returns_logits):
+    model = model_on(cpu, "causal bias")
+    step, (ids, shown, counts) = (
+        step_of(model, "labels", returns_logits),
+        batch(cpu, random.Random(0), "left"),
+    )
+    counts[1, 0] = True
+    assert_same(cpu.compile(step), step, model, (ids, shown, counts))
+    # It sees no key, and so attends to its whole sequence.
+    assert min(skipped()) == pytest.approx((~shown[2:]).sum().item() / shown.numel(), abs=0.03)
+
+
+JOINING = {
+    "mean": lambda x: x + x.mean(1, keepdim=True),
+    "batch_norm": lambda x: F.batch_norm(x.flatten(0, 1), None, None, training=True).view(x.shape),
+    "conv1d": lambda x: F.conv1d(x.mT, x.new_ones(rows.WIDTH, 1, 3), padding=1, groups=rows.WIDTH).mT,
+    "cumsum": lambda x: x.cumsum(1),
+    "roll": lambda x: x.roll(1, 1),
+}
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+@pytest.mark.parametrize("op", JOINING)
+def test_an_op_that_joins_rows_ends_the_proof(cpu, op, returns_logits):
+    model = model_on(cpu, "causal", between=JOINING[op])
+    step = step_of(model, "labels", returns_logits)
+    assert_same(cpu.compile(step), step, model, batch(cpu, random.Random(0)))
+    assert len(skipped()) == 1
+    assert not returns_logits or ("no row is skipped below" in told() and "test_rows.py" in told())
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+def test_a_loss_on_all_rows_beside_the_labels(cpu, returns_logits):
+    """As a router's balance loss is."""
+    model = model_on(cpu, "causal")
+
+    def step(ids, shown, counts):
+        logits = model(ids, shown)
+        balance = logits.softmax(-1).mean((0, 1)).square().sum()
+        return (rows.LOSSES["labels"](logits, ids, counts) + balance, *[logits] * returns_logits)
+
+    assert_same(cpu.compile(step), step, model, batch(cpu, random.Random(0)))
+    assert not any(skipped())
+
+
+def test_attention_without_a_mask_needs_whole_sequences(cpu):
+    model = model_on(cpu, "none")
+    step, (ids, shown, counts) = step_of(model, "labels", True), batch(cpu, random.Random(0))
+    counts[3] = False
+    assert_same(cpu.compile(step), step, model, (ids, shown, counts))
+    assert min(skipped()) == 1 / 4
+
+
+def test_a_loss_outside_the_graph_shows_its_rows_in_the_cotangent(native):
+    model, rng = model_on(native, "causal"), random.Random(0)
+    compiled, step = step_of(native.compile(model), "labels", True), step_of(model, "labels", True)
+    for _ in range(2):
+        assert_same(compiled, step, model, batch(native, rng))
+    assert min(skipped()) > 0.3
+
+
+def test_logits_with_a_cotangent_of_their_own_get_the_full_pass(cpu):
+    model, inputs = model_on(cpu, "causal"), batch(cpu, random.Random(0))
+    step = step_of(model, "labels", True)
+    compiled = cpu.compile(step)
+    assert_same(compiled, step, model, inputs)
+    both = [lambda *x, f=f: [sum(y.square().sum() for y in f(*x))] for f in (compiled, step)]
+    assert_same(*both, model, inputs)
+    assert [each.name for each in passes() if "backward" in each.name] == ["live_backward", "backward"]
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+@pytest.mark.parametrize("loss", ["labels", "grpo"])
+def test_any_number_of_rows_needs_no_other_compilation(native, loss, returns_logits):
+    model = model_on(native, "causal")
+    step, (ids, shown, counts) = step_of(model, loss, returns_logits), batch(native, random.Random(0))
+    compiled = native.compile(step)
+    assert_same(compiled, step, model, (ids, shown, counts))
+    before, one = len(passes()), F.one_hot(native.tensor(13), 48).view(4, 12).bool()
+    for flags in (counts & False, one, counts | True, counts):
+        assert_same(compiled, step, model, (ids, shown | flags, flags))
+    assert len(passes()) == before
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+def test_batches_with_nothing_to_skip_run_the_plain_program_and_are_seldom_counted(
+    cpu, monkeypatch, returns_logits
+):
+    model, counted = model_on(cpu, "causal"), []
+    monkeypatch.setattr("fusionbackend.runtime.live_rows.read_later", lambda x: counted.append(x) or x.tolist)
+    step, (ids, shown, counts) = step_of(model, "labels", returns_logits), batch(cpu, random.Random(0))
+    compiled = cpu.compile(step)
+    for _ in range(16):
+        rows.results(compiled, model, (ids, shown | True, counts | True))
+    assert len(counted) <= 6 * (2 - returns_logits) and not any(skipped())
+    assert not any(each.name.endswith(("live_backward", "needed_forward")) for each in passes())
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+def test_dropout_draws_the_same_numbers_for_the_rows_that_stay(cpu, returns_logits):
+    model = model_on(cpu, "causal", between=lambda x: F.dropout(x, 0.3), checkpoints=True)
+    step, inputs, runs = step_of(model, "labels", returns_logits), batch(cpu, random.Random(0)), []
+    for skips in "01":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FUSIONBACKEND_SKIP_ROWS", skips)
+            torch.compiler.reset()
+            torch.manual_seed(1)
+            runs.append(rows.results(cpu.compile(step), model, inputs))
+    torch.testing.assert_close(*runs)
+    assert min(skipped()) > 0.3
+
+
+def test_a_checkpoint_around_the_call_repeats_its_choice(cpu):
+    model = model_on(cpu, "causal")
+    step, (ids, shown, counts) = step_of(model, "labels", False), batch(cpu, random.Random(0))
+    compiled = cpu.compile(step)
+
+    def outer(*inputs):
+        return torch.utils.checkpoint.checkpoint(compiled, *inputs, use_reentrant=False)
+
+    for flags in (counts, *[counts | True] * 4, counts):
+        assert_same(outer, step, model, (ids, shown | flags, flags))
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+def test_second_derivatives(cpu, returns_logits):
+    model = model_on(cpu)
+    step = step_of(model, "grpo", returns_logits)
+
+    def penalty_of(function):
+        def penalty(*inputs):
+            gradients = torch.autograd.grad(function(*inputs)[0], list(model.parameters()), create_graph=True)
+            return [sum(each.square().sum() for each in gradients)]
+
+        return penalty
+
+    assert_same(penalty_of(cpu.compile(step)), penalty_of(step), model, batch(cpu, random.Random(0)))
+
+
+def test_a_token_out_of_range_is_an_error_in_a_skipped_row_too(cpu):
+    model, (ids, shown, counts) = model_on(cpu), batch(cpu, random.Random(0))
+    compiled = cpu.compile(lambda ids, targets: rows.grpo(model(ids, shown), targets, counts))
+    compiled(ids, ids)
+    assert min(skipped()) > 0.5
+    wrong = ids.masked_fill(~shown, rows.CLASSES)
+    for arguments in ((wrong, ids), (ids, wrong)):
+        with pytest.raises(IndexError):
+            compiled(*arguments)
+
+
+def test_a_nan_in_a_skipped_row_does_not_reach_the_gradients(cpu):
+    def function(x, weight, labels):
+        return F.cross_entropy(logits := x @ weight, labels), logits
+
+    x, weight, labels = cpu.randn(8, 3, grad=False), cpu.randn(3, 5), cpu.tensor([1, 2, *[-100] * 6])
+    (want,) = torch.autograd.grad(function(x, weight, labels)[0], weight)
+    x[5] = torch.nan
+    loss, logits = cpu.compile(function)(x, weight, labels)
+    assert logits[5].isnan().all()
+    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0], want)
+
+
+@pytest.mark.parametrize(("side", "returns_logits"), [("left", True), ("right", False)])
+def test_generated_kernels_with_changing_lengths(triton, side, returns_logits):
+    model, rng = (
+        rows.Model("causal bias", checkpoints=returns_logits).to(triton.device).bfloat16(),
+        random.Random(0),
+    )
+    exact = copy.deepcopy(model).double()
+    step, wide = (step_of(each, "labels", returns_logits) for each in (model, exact))
+    compiled = triton.compile(step, dynamic=None)
+    for length in (10, 14):
+        inputs = batch(triton, rng, side, 3, length)
+        for each in inputs:
+            torch._dynamo.mark_dynamic(each, 1)
+        runs = (rows.results(*pair, inputs) for pair in ((compiled, model), (step, model), (wide, exact)))
+        assert_as_accurate(*(dict(enumerate(each)) for each in runs))
+    assert min(skipped()) > 0.2
