@@ -535,6 +535,19 @@ def follow_dynamo(
     converter.__call__, tracer.log_graph_break = converted, logged
 
 
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward fills `.grad` at a leaf's node. Under `autograd.grad`, asking raises."""
+    with contextlib.suppress(RuntimeError):
+        return bool(torch._C._will_engine_execute_node(node))
+    return False
+
+
+def has_gradient_hooks(leaf: torch.Tensor, node: Any) -> bool:
+    """A node's hooks show only in the dictionary that a new one joins."""
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return bool(leaf._backward_hooks) or len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fusionbackend.executors import Executor, any_scores_attention, likely_picoseconds, stored_values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import transforms
+from fusionbackend.lowering.autodiff.accumulation import Earlier, added_to
 from fusionbackend.lowering.autodiff.nested import BodyPasses, differentiate_bodies
 from fusionbackend.lowering.autodiff.passes import Border, Passes
 from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
@@ -53,14 +54,33 @@ class Derivation:
         return split_off_summary(self.forward, len(self.opened.outputs))
 
     def backward(
-        self, seeded: Sequence[int], may_assume: bool, watch: Watcher | None, is_listed: bool = False
+        self,
+        seeded: Sequence[int],
+        may_assume: bool,
+        watch: Watcher | None,
+        is_listed: bool = False,
+        added: Sequence[int] = (),
     ) -> DerivedBackward:
-        """If it `is_listed`, it runs on the rows whose cotangents can be nonzero."""
-        program, positions = self._adjoint(tuple(seeded))
+        """If it `is_listed`, it runs on the rows whose cotangents can be nonzero.
+
+        It takes and adds to earlier gradients of the inputs at the `added` positions.
+        """
+        (program, positions), border = self._adjoint(tuple(seeded)), self.passes.border
         context = dataclasses.replace(self.context, may_assume=may_assume, may_bound=False)
-        listing = [Stage("skip_rows", lambda *_: self._skipping(seeded).rewritten())] * is_listed
-        program = run_stages([*listing, *transforms.ON_BACKWARD], program, context, watch)
-        return DerivedBackward(*split_off_check(program), positions)
+        earlier = [
+            Earlier(
+                self.opened.inputs[i].type,
+                border.input_strides[i],
+                positions.index(i) if i in positions else None,
+            )
+            for i in added
+        ]
+        stages = [
+            *[Stage("skip_rows", lambda *_: self._skipping(seeded).rewritten())] * is_listed,
+            *transforms.ON_BACKWARD,
+            *[Stage("add_to_earlier", lambda program, _: added_to(earlier, program))] * bool(added),
+        ]
+        return DerivedBackward(*split_off_check(run_stages(stages, program, context, watch)), positions)
 
     def row_facts(self, seeded: Sequence[int]) -> tuple[RowFacts | None, bool]:
         """None if backward has no rows to skip. The flag says whether forward's inputs tell which."""

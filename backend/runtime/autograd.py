@@ -10,10 +10,11 @@ from fusionbackend.errors import FusionBackendError
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.symbolic.sizes import Shape
-from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order, same_layout
+from fusionbackend.lowering.symbolic.strides import dense_strides, is_dense, memory_order, same_layout
 from fusionbackend.lowering.unsupported import Unsupported
+from fusionbackend.runtime import accumulation
+from fusionbackend.runtime.backward import Backward, Backwards, EarlyCounts
 from fusionbackend.runtime.expectations import SavedCheck
-from fusionbackend.runtime.live_rows import EarlyCounts
 from fusionbackend.runtime.stand_ins import stand_ins, without_derivative
 
 
@@ -54,11 +55,6 @@ def _arranged(cotangent: torch.Tensor) -> tuple[torch.Tensor, _Arrangement]:
     return cotangent.contiguous(), _Arrangement(tuple(range(cotangent.dim())))
 
 
-# Takes the saved values, the cotangents and the sizes, and returns a gradient or None for each input.
-# A `SkippingBackward` also takes what its forward has counted.
-Backward = Callable[..., list[torch.Tensor | None]]
-
-
 class Differentiable:
     """Hands a forward's outputs to autograd, and compiles one backward for each set of cotangents."""
 
@@ -67,8 +63,9 @@ class Differentiable:
         lowered: Lowered,
         differentiable: Sequence[int],
         saved: SavedCheck,
-        compile_backward: Callable[[dict[int, Shape]], Backward],
+        compile_backward: Callable[[dict[int, Shape]], Backwards],
         compile_differentiable: Callable[[dict[int, Shape], Sequence[bool]], Backward],
+        adds_into_grad: bool,
     ) -> None:
         self.input_count = len(lowered.inputs)
         self.result_count = len(lowered.result_strides)
@@ -77,12 +74,20 @@ class Differentiable:
         self._types = [value.type for value in lowered.program.outputs]
         self._differentiable = differentiable
         self._sources = [position for position, meta in enumerate(lowered.inputs) if meta.requires_grad]
+        large = (
+            i for i in self._sources if lowered.program.inputs[i].likely_bytes >= accumulation.LEAST_BYTES
+        )
+        self._added = [
+            i
+            for i in large
+            if adds_into_grad and is_dense(lowered.inputs[i].type.shape, lowered.inputs[i].strides)
+        ]
         self._compile_backward = compile_backward
         self._compile_differentiable = compile_differentiable
         self._differentiable_backwards: dict[object, Backward | Unsupported] = {}
-        self._backwards: dict[_Key, Backward] = {}
+        self._backwards: dict[_Key, Backwards] = {}
         # The next call will most likely get the same cotangents.
-        self.latest: Backward | None = None
+        self.latest: Backwards | None = None
         self._lock = threading.Lock()
 
     def attach(
@@ -111,11 +116,8 @@ class Differentiable:
             return self._backward_with_history(key, ctx.sources, arguments, saved_count)
         try:
             backward = self.latest = self._backwards.get(key) or self._compile(key)
-            return (
-                backward(arguments, ctx.early)
-                if ctx.early and ctx.early.backward is backward
-                else backward(arguments)
-            )
+            earlier = accumulation.earlier_gradients(ctx.next_functions, self._added) if self._added else {}
+            return backward(arguments, ctx.early, earlier)
         except Unsupported as cause:
             raise FusionBackendError(cause.detail) from None
 
@@ -138,13 +140,13 @@ class Differentiable:
         if not isinstance(backward, Unsupported):
             return backward([*sources, *arguments])
         with torch.no_grad():
-            gradients = self._compile(key)(arguments)
+            gradients = self._compile(key)(arguments, None, {})
         return without_derivative(backward.detail, gradients, [*sources, *cotangents])
 
     def _strides(self, key: _Key) -> dict[int, Shape]:
         return {i: each.strides(self._types[i].shape) for i, each in enumerate(key) if each}
 
-    def _compile(self, key: _Key) -> Backward:
+    def _compile(self, key: _Key) -> Backwards:
         with self._lock:
             if key not in self._backwards:
                 self._backwards[key] = self._compile_backward(self._strides(key))

@@ -30,9 +30,10 @@ from fusionbackend.lowering.symbolic.strides import densified
 from fusionbackend.lowering.transforms.assumptions import Check
 from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.assumptions import CheckSummary, CompiledCheck
-from fusionbackend.runtime.autograd import Backward, Differentiable
+from fusionbackend.runtime.autograd import Differentiable
+from fusionbackend.runtime.backward import Backward, Backwards, EarlyCounts, RowCounters, Variant
 from fusionbackend.runtime.expectations import SavedCheck
-from fusionbackend.runtime.live_rows import EarlyCounts, RowChoice, SkippingBackward
+from fusionbackend.runtime.live_rows import RowChoice
 from fusionbackend.runtime.summaries import SharedSummary, SummaryUse
 
 
@@ -157,6 +158,8 @@ class CompiledProgram:
                 saved,
                 self._compile_backward,
                 self._compile_differentiable_backward,
+                # A check has to see each call's own gradients.
+                source.compilation.options.add_into_grad and not source.compilation.options.check,
             )
 
     def __call__(self, arguments: list[Any], ran: Ran | None = None) -> Sequence[torch.Tensor]:
@@ -173,7 +176,7 @@ class CompiledProgram:
     def run_forward(self, arguments: list[Any]) -> Ran:
         """Unknown to autograd."""
         expected = self._differentiable and self._differentiable.latest
-        early = expected.start(arguments) if isinstance(expected, SkippingBackward) else None
+        early = expected.start(arguments) if expected else None
         return self._forward(self._mask.inserted_in(arguments) if self._mask else list(arguments)), early
 
     def _compile(self, name: str, detail: str, derive: Callable[[Watcher], Derived]) -> CachedPass:
@@ -228,17 +231,16 @@ class CompiledProgram:
         strides += [row_major_strides(shared.shape) for shared in forward.inputs[len(strides) :]]
         return Derived(forward, strides, summary, updates, derivation.rewrites)
 
-    def _compile_backward(self, cotangents: dict[int, Shape]) -> Backward:
+    def _compile_backward(self, cotangents: dict[int, Shape]) -> Backwards:
         """For the results in `cotangents`, which holds the strides of each one's."""
-        source, seeded, strides = self._source, list(cotangents), [*self._saved_strides, *cotangents.values()]
-        compile = functools.partial(self._compile_one_backward, cotangents)
-        if not source.compilation.options.skip_rows:
-            return compile(False)
-        detail = repr((self._saved_numbers, strides, seeded))
+        seeded, strides = list(cotangents), [*self._saved_strides, *cotangents.values()]
+        rows = self._compile_counters(seeded, strides) if self._source.compilation.options.skip_rows else None
+        return Backwards(functools.partial(self._compile_variant, seeded, strides), len(strides), rows)
+
+    def _compile_counters(self, seeded: list[int], strides: list[Any]) -> RowCounters | None:
+        source, detail = self._source, repr((self._saved_numbers, strides, seeded))
         key = f"rows {source.key} {self._prefix} {detail}"
         facts, is_early = cached_fact(source.compilation, key, lambda: self._derived().row_facts(seeded))
-        if facts is None:
-            return compile(False)
 
         def counter(is_early: bool) -> CachedPass:
             def derive(watch: Watcher) -> Derived:
@@ -247,28 +249,32 @@ class CompiledProgram:
 
             return self._compile("early_" * is_early + "row_count", detail, derive)
 
+        if facts is None:
+            return None
         late = counter(False)
-        counters = late.load_plainly(), counter(True).load_plainly() if is_early else None
-        return SkippingBackward(
-            RowChoice(facts, source.lowered.program.symbols, late.report), counters, compile
-        )
+        choice = RowChoice(facts, source.lowered.program.symbols, late.report)
+        return RowCounters(choice, late.load_plainly(), counter(True).load_plainly() if is_early else None)
 
-    def _compile_one_backward(
-        self, cotangents: dict[int, Shape], is_listed: bool, may_assume: bool = True
+    def _compile_variant(
+        self, seeded: list[int], given: list[Any], variant: Variant, may_assume: bool = True
     ) -> Backward:
-        seeded, strides = list(cotangents), [*self._saved_strides, *cotangents.values()]
-        explains = self._source.compilation.options.skip_rows
+        source, explains = self._source, self._source.compilation.options.skip_rows
+        strides = [*given, *(source.border.input_strides[position] for position in variant.added)]
 
         def derive(watch: Watcher) -> Derived:
-            program, check, positions = self._derived().backward(seeded, may_assume, watch, is_listed)
+            program, check, positions = self._derived().backward(seeded, may_assume, watch, *variant)
+            sums = enumerate(variant.added, len(given))
+            updates = {positions.index(added): place for place, added in sums if added in positions}
             told = self._derived().row_obstacles(seeded) if explains else []
-            return Derived(program, strides, (positions, CheckSummary.of(check)), rewrites=told)
+            return Derived(program, strides, (positions, CheckSummary.of(check)), updates, told)
 
-        detail = repr((self._saved_numbers, strides, seeded, may_assume, explains))
-        name = f"{self._prefix if may_assume else 'general_'}{'live_' * is_listed}backward"
-        compiled = self._compile(name, detail, derive)
+        detail = repr((self._saved_numbers, strides, seeded, may_assume, explains, variant))
+        kind = "live_" * variant.is_listed + "adding_" * bool(variant.added)
+        compiled = self._compile(
+            f"{self._prefix if may_assume else 'general_'}{kind}backward", detail, derive
+        )
         positions, summary = compiled.summary
-        foreign = [*self.summary.saved_inputs, *range(len(self._saved_strides), len(strides))]
+        foreign = [*self.summary.saved_inputs, *range(len(self._saved_strides), len(given))]
         run = (
             compiled.load(foreign, len(positions), self._replayer)[0]
             if self._replayer
@@ -276,14 +282,11 @@ class CompiledProgram:
         )
         first = self._by_input(run, positions)
         check = self._compile_check(
-            summary,
-            f"{detail} {name}",
-            strides,
-            lambda: self._derived().backward(seeded, True, None, is_listed).check,
+            summary, detail, strides, lambda: self._derived().backward(seeded, True, None, *variant).check
         )
         if check is None:
             return first
-        general = functools.cache(lambda: self._compile_one_backward(cotangents, is_listed, may_assume=False))
+        general = functools.cache(lambda: self._compile_variant(seeded, given, variant, may_assume=False))
         return lambda arguments: (first if check.holds(arguments) else general())(arguments)
 
     def _compile_differentiable_backward(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -63,37 +62,3 @@ class RowChoice:
         unit = self._facts.unit
         step = unit * max(total // (unit * self._facts.steps), 1)
         return min(count + -count % step, total + -total % unit)
-
-
-class EarlyCounts(NamedTuple):
-    """What a forward has started for the backward that it expects."""
-
-    backward: SkippingBackward
-    counts: Counts | None
-
-
-class SkippingBackward:
-    """`counters` give the one that reads backward's arguments, and any that reads forward's."""
-
-    def __init__(
-        self,
-        choice: RowChoice,
-        counters: tuple[PassFunction, PassFunction | None],
-        compile: Callable[[bool], Callable[[list[Any]], Any]],
-    ) -> None:
-        self._choice, (self._counter, self._early_counter) = choice, counters
-        self._program = functools.cache(compile)
-
-    def start(self, forward_arguments: Sequence[Any]) -> EarlyCounts | None:
-        """Counted ahead of forward's kernels, the rows are known by the time that backward asks."""
-        if self._early_counter is None:
-            return None
-        is_repeated = torch.are_deterministic_algorithms_enabled()
-        return EarlyCounts(self, self._choice.start(self._early_counter, forward_arguments, is_repeated))
-
-    def __call__(self, arguments: list[Any], early: EarlyCounts | None = None) -> Any:
-        is_repeated = torch.are_deterministic_algorithms_enabled()
-        counts = early.counts if early else self._choice.start(self._counter, arguments, is_repeated)
-        lengths = self._choice.lengths(counts, arguments, is_repeated)
-        arguments += lengths
-        return self._program(bool(lengths))(arguments)

@@ -100,7 +100,22 @@ class Placement:
             new, old = outputs[output], self.program.inputs[position]
             lies_alike = same_layout(old.shape, self.strides_of(new) or (), self.buffers[old] or ())
             if lies_alike and sharers[self.buffer_of(new)] == 1:
-                self.updates[self.buffer_of(new)] = old
+                self.updates.update(dict.fromkeys(self._updated_in_turn(self.buffer_of(new)), old))
+
+    def _updated_in_turn(self, buffer: Value) -> Iterator[Value]:
+        """A buffer, and the earlier sums that a matmul or a scatter continues in it."""
+        yield buffer
+        node = buffer.node
+        before = (
+            node.inputs[2:]
+            if node and node.prim is P.matmul
+            else node.inputs[:1]
+            if node and node.prim is P.scatter
+            else ()
+        )
+        for value in before:
+            if value.made_by(P.matmul) and self._users.is_single(value):
+                yield from self._updated_in_turn(value)
 
     def roots(self) -> Iterator[Node]:
         """The nodes that fill a buffer, in order."""

@@ -148,7 +148,8 @@ class FunctionWriter:
 
     def take_over(self, result: Value, source: Value) -> bool:
         """Give `result` the memory of `source`, if that fits and nothing will read it after this step."""
-        is_update = self.placement.updates.get(result) is source
+        updates = self.placement.updates
+        is_update = updates.get(result) is updates.get(source, source)
         if (source.node is None and not is_update) or source in self._returned or source in self._taken:
             return False
         if source.type.opaque or self._last_reader.get(source, -1) >= len(self._steps):

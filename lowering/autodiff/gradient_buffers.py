@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
-from fusionbackend.lowering.ir.matching import chain_to
+from fusionbackend.lowering.ir.matching import chain_to, viewed_as
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import dense_strides, same_layout, tile_exactly
@@ -59,8 +59,5 @@ def _slices_of_one_buffer(members: Sequence[tuple[list[Node], Shape]]) -> list[V
         layout = P.viewed(P.Strided(whole.shape, strides), views)
         if layout is None or not same_layout(layout.shape, layout.strides, wanted):
             return []
-        value = whole
-        for node in views:
-            (value,) = whole.builder.apply(node.prim, [value], node.params)
-        results.append(value)
+        results.append(viewed_as(whole, views))
     return results

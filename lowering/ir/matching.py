@@ -18,6 +18,13 @@ def chain_to(
     return value, chain[::-1]
 
 
+def viewed_as(x: Value, views: Sequence[Node]) -> Value:
+    """`x` after a chain of views, which may belong to another program."""
+    for view in views:
+        (x,) = x.builder.apply(view.prim, [x], view.params)
+    return x
+
+
 def base_of(value: Value, *through: Primitive | Kind) -> Value:
     """What `value` is a view of, or else what it was made from by these."""
     through = through or (Kind.VIEW,)

@@ -9,7 +9,7 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Context, Node, Program, Rewriter, Value, rewrite
-from fusionbackend.lowering.ir.matching import Uses, base_of, chain_to
+from fusionbackend.lowering.ir.matching import Uses, base_of, chain_to, viewed_as
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, depends_on_data, hint
 
 _NARROW = torch.bfloat16
@@ -83,10 +83,6 @@ def _masked(x: Value, kept: Value | None) -> Value:
     return x if kept is None else x * P.convert(kept, x.dtype)
 
 
-def _viewed(x: Value, views: Sequence[Node]) -> Value:
-    return functools.reduce(lambda x, view: view.prim(x, **view.params), views, x)
-
-
 def _is_widened(value: Value) -> bool:
     base = base_of(value, *_KEEP_ELEMENTS, P.narrow)
     if factored := _factored(base):
@@ -99,9 +95,9 @@ def _narrowed(value: Value) -> tuple[Value, list[Value]]:
     base, views = chain_to(value, *_KEEP_ELEMENTS, P.narrow)
     if factored := _factored(base):
         (narrow, scales), factor = _narrowed(factored[0]), factored[1]
-        return _viewed(_masked(narrow, factor.kept), views), [*scales, factor.scale]
+        return viewed_as(_masked(narrow, factor.kept), views), [*scales, factor.scale]
     assert base.node
-    return _viewed(base.node.inputs[0], views), []
+    return viewed_as(base.node.inputs[0], views), []
 
 
 def round_short_products(program: Program, context: Context) -> Program:
