@@ -110,8 +110,8 @@ class Derivation:
             needs = passes.border.needs_gradient
             constants = (x for x, is_needed in zip(passes.builder.inputs, needs) if not is_needed)
             early = early_values(passes.builder.nodes, constants)
-            saved = [x for x, value in zip(program.inputs, passes.saved) if value in early]
-            self._skippings[key] = zero_rows(program, program.inputs[len(passes.saved) :], saved)
+            sources = dict(zip(program.inputs, passes.saved))
+            self._skippings[key] = zero_rows(program, sources, [x for x in sources if sources[x] in early])
         return self._skippings[key]
 
     def differentiable_backward(self, seeded: Sequence[int]) -> tuple[Program, list[int]]:

@@ -31,7 +31,9 @@ class Cat(Primitive):
         return [P.narrow(g, dim, *span) for span in zip(running_totals(lengths), lengths)]
 
     def fold(self, *pieces: Value, dim: int) -> Value | None:
-        return pieces[0] if len(pieces) == 1 else None
+        """An empty constant, as in a new cache of keys, has no gradient to get."""
+        kept = [x for x in pieces if x.shape[dim] != 0 or P.constant_value(x) is None] or [pieces[0]]
+        return kept[0] if len(kept) == 1 else None
 
     def fold_values(self, *pieces: Value, dim: int) -> Value | None:
         filled = [piece for piece in pieces if piece.shape[dim] != 0] or [pieces[0]]

@@ -37,6 +37,10 @@ def _inverted(value: Value) -> Value | None:
     return node.inputs[2] if node.inputs[2].shape == value.shape and is_permutation(node.inputs[2]) else None
 
 
+def are_inverses(a: Value, b: Value) -> bool:
+    return _inverted(a) is b or _inverted(b) is a
+
+
 def is_permutation(value: Value) -> bool:
     if sort := value.made_by(P.order):
         return value.rank == 1 and value.shape == sort.inputs[0].shape

@@ -6,13 +6,15 @@ from fusionbackend.lowering.symbolic.sizes import Shape, Size
 from fusionbackend.lowering.symbolic.strides import reshape_groups
 from fusionbackend.lowering.transforms.rows.sets import Dims, Embedded, Rows
 
-PRODUCTS = (P.matmul, P.thin_product)
+PRODUCTS = (P.matmul, P.thin_product, P.grouped_matmul, P.grouped_outer)
 _ALONG_DIMS = (P.narrow, P.splice, P.cat, P.flip, P.pick, P.sum, P.amax, P.amin, P.softmax_stats)
 
 
 def operand_dims(node: Node, dims: Dims) -> list[Dims | None] | None:
     """None for an operand that serves all rows alike, and in place of the list if rows meet in the node."""
     prim, params = node.prim, node.params
+    if prim is P.grouped_matmul:
+        return [dims, None, None] if dims == (0,) else None
     if prim in PRODUCTS and node.output.rank == 2 and len(dims) == 1:
         factors: list[Dims | None] = [dims, None] if dims == (0,) else [None, dims]
         return [*factors, *[dims] * len(node.inputs[2:])]

@@ -1,7 +1,7 @@
 """Works out which rows a set holds, and moves tensors between all rows and a list of those."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -16,6 +16,7 @@ from fusionbackend.lowering.transforms.rows.sets import (
     Either,
     Embedded,
     Marked,
+    Routed,
     Rows,
     RowSet,
     root_of,
@@ -45,6 +46,8 @@ class Flags:
 
     def __init__(self, copies: Copier, visibility: Visibility) -> None:
         self._copies, self._visibility = copies, visibility
+        # Gives the copy of a value that is not early.
+        self.whole: Callable[[Value], Value] = copies.__getitem__
         self.of = functools.cache(lambda rows: _stored(self._of(rows)))
 
     def count(self, rows: RowSet) -> Value:
@@ -60,6 +63,11 @@ class Flags:
         first = self.of(rows.first)
         if isinstance(rows, Embedded):
             return _put_in(first, rows, False)
+        if isinstance(rows, Routed):
+            repeated = _flat(
+                P.broadcast_to(P.reshape(first, shape=(*first.shape, 1)), (*first.shape, rows.repeats))
+            )
+            return P.gather(repeated, self.whole(rows.order)) if rows.order else repeated
         if isinstance(rows, Attended):
             turn = P.transpose if rows.is_turned else lambda x: x
             live = turn(P.restated_as(first, rows.shape[::-1] if rows.is_turned else rows.shape))
@@ -91,7 +99,7 @@ class Lists:
             places, in_use, slots = self._indices(rows.first)
             numbers = P.reshape(P.positions(self._flags.of(rows), 0), shape=rows.shape)
             return P.gather(_flat(P.narrow(numbers, *rows.cut)), places), in_use, _put_in(slots, rows, 0)
-        flags, length = self._flags.of(rows), self._lengths[rows]
+        flags, length = self._flags.of(rows), self.length(rows)
         slots = P.where(flags, P.cumsum(P.convert(flags, torch.int64), dim=0) - 1, 0)
         # The other rows write to a spare place.
         room = P.full_like(slots, 0, (length + 1,))
@@ -100,7 +108,15 @@ class Lists:
         return P.where(in_use, P.narrow(listed, 0, 0, length), P.narrow(listed, 0, 0, 1)), in_use, slots
 
     def length(self, rows: RowSet) -> Size:
-        return self._lengths[root_of(rows)]
+        if rows in self._lengths:
+            return self._lengths[rows]
+        assert isinstance(rows, Embedded | Routed)
+        return self.length(rows.first) * (rows.repeats if isinstance(rows, Routed) else 1)
+
+    def ends(self, ends: Value, rows: Rows) -> Value:
+        """Where groups of rows end in the list, which keeps their order."""
+        before = P.pad(P.cumsum(P.convert(self._flags.of(rows.members), torch.int64), dim=0), 0, 1, 0)
+        return P.convert(P.gather(before, P.convert(ends, torch.int64)), ends.dtype)
 
     def listed(self, x: Value, rows: Rows) -> Value:
         """Its gradient is a gather too."""

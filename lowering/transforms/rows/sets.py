@@ -51,7 +51,16 @@ class Embedded:
     cut: tuple[int, Size, Size, Size]
 
 
-RowSet: TypeAlias = Marked | Both | Either | Attended | Embedded
+@dataclass(frozen=True)
+class Routed:
+    """Each row of `first` several times, as for its experts. They lie in this `order`, or side by side."""
+
+    first: RowSet
+    repeats: Size
+    order: Value | None
+
+
+RowSet: TypeAlias = Marked | Both | Either | Attended | Embedded | Routed
 # The dimensions that number a tensor's rows, from the slowest. None has size 1.
 Dims: TypeAlias = tuple[int, ...]
 # What is known of one tensor, for each way to see rows in it. Of an empty one nothing is known.
@@ -64,8 +73,8 @@ class Rows(NamedTuple):
 
 
 def root_of(rows: RowSet) -> RowSet:
-    """Sets with one root are equally long."""
-    return root_of(rows.first) if isinstance(rows, Embedded) else rows
+    """The set whose length gives this one's."""
+    return root_of(rows.first) if isinstance(rows, Embedded | Routed) else rows
 
 
 def parts_of(rows: RowSet) -> Iterator[RowSet]:

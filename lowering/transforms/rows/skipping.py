@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Builder, Copier, Kind, Node, Program, Value
+from fusionbackend.lowering.ir import Builder, Copier, Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.symbolic.sizes import Size, depends_on_data, hint, symbol, symbols_of
-from fusionbackend.lowering.transforms.rows.dims import PRODUCTS, embedded, with_rows
+from fusionbackend.lowering.transforms.rows.dims import PRODUCTS, embedded
+from fusionbackend.lowering.transforms.rows.listing import Choices, Listing
 from fusionbackend.lowering.transforms.rows.places import Flags, Lists
 from fusionbackend.lowering.transforms.rows.proofs import Zeros, early_values, needed_rows, operand_rows
 from fusionbackend.lowering.transforms.rows.sets import (
     Embedded,
     Known,
     Marked,
+    Routed,
     Rows,
     RowSet,
     parts_of,
@@ -50,16 +52,10 @@ class RowFacts(NamedTuple):
 
 
 @dataclass
-class Skipping:
+class Skipping(Choices):
     program: Program
     early: Container[Value]
     stem: str
-    # The rows on which a node runs, and those that it takes of each operand.
-    results: dict[Node, Rows] = field(default_factory=dict)
-    operands: dict[Node, Sequence[Rows | None]] = field(default_factory=dict)
-    # The values that follow from cotangents, and the nodes that rely on their being zero in other rows.
-    carriers: Container[Value] = ()
-    sparse: set[Node] = field(default_factory=set)
     # Where the proof ends, if matmuls follow.
     obstacle: str | None = None
 
@@ -117,7 +113,8 @@ class Skipping:
         likely = (max(hint(total) // (2 * facts.unit), 2) for total in facts.totals)
         lengths = {root: facts.unit * symbol(name, n, 1) for root, name, n in zip(roots, names, likely)}
         copies, flags = self._flags(builder)
-        listing = _Listing(self, Lists(flags, lengths), {x: copies[x] for x in self.program.inputs}, builder)
+        listing = Listing(self, Lists(flags, lengths), {x: copies[x] for x in self.program.inputs}, builder)
+        flags.whole = listing.whole
         for node in self.program.nodes:
             listing.add(node)
         return builder.finish(map(listing.whole, self.program.outputs), (*self.program.symbols, *names))
@@ -126,7 +123,7 @@ class Skipping:
 def _work(node: Node) -> int:
     if node.prim not in PRODUCTS:
         return 0
-    count = hint(node.output.numel * node.inputs[0].shape[-1])
+    count = hint(node.inputs[0].numel * node.output.shape[-1])
     is_slow = node.output.device.type == "cuda" and node.inputs[0].dtype not in LOW_PRECISION
     return count * (_WIDE_COST if is_slow else 1)
 
@@ -165,13 +162,16 @@ def unneeded_rows(program: Program, constant_inputs: Collection[Value]) -> Skipp
     return skipping if skipping.is_worth_it else None
 
 
-def zero_rows(program: Program, cotangents: Sequence[Value], early_inputs: Collection[Value]) -> Skipping:
-    """Those of a backward whose cotangents are zero, and those of recomputed values that only they need."""
+def zero_rows(program: Program, sources: Mapping[Value, Value], early_inputs: Collection[Value]) -> Skipping:
+    """Those of a backward whose cotangents are zero, and those of recomputed values that only they need.
+
+    `sources` has forward's value for each input that is saved. The other inputs are cotangents.
+    """
     if _has_found_sizes(program) or not _is_enough(program.nodes):
         return Skipping(program, (), _LIVE)
     # What forward has listed already holds no more rows than it needs.
     early = {x for x in early_values(program.nodes, early_inputs) if not _is_listed(x)}
-    zeros = Zeros(program, cotangents, early)
+    zeros = Zeros(program, program.inputs[len(sources) :], early, sources)
     skipping, roots = Skipping(program, early, _LIVE, carriers=zeros.known), set[RowSet]()
     for node in (node for node in program.nodes if node.prim in PRODUCTS):
         sets = [*zeros.known.get(node.output, {}).values(), *(x.members for _, x in zeros.summed_rows(node))]
@@ -197,7 +197,9 @@ def _settle(node: Node, zeros: Zeros, roots: Container[RowSet], skipping: Skippi
             matters = {1, *range(query, query + count), *((2, 3) if node.prim in P.SCORED_ATTENTION else ())}
             skipping.operands[node] = [rows if i in matters else None for i in range(len(node.inputs))]
             return
-        if node.prim is P.splice and isinstance(rows.members, Embedded) and embedded(node, rows):
+        if isinstance(rows.members, Routed) and (rows.members.order is None or node.prim is P.gather):
+            operands = [None, rows] if rows.members.order else None
+        elif node.prim is P.splice and isinstance(rows.members, Embedded) and embedded(node, rows):
             operands = [None, Rows(rows.dims, rows.members.first)]
         else:
             operands = operand_rows(node, rows)
@@ -206,8 +208,8 @@ def _settle(node: Node, zeros: Zeros, roots: Container[RowSet], skipping: Skippi
             return
     for _, rows in zeros.summed_rows(node):
         if root_of(rows.members) in roots:
-            factors = [Rows((1,), rows.members), Rows((0,), rows.members), None][: len(node.inputs)]
-            skipping.operands[node] = [rows] if node.prim is P.sum else factors
+            factors = [Rows((int(node.prim is P.matmul),), rows.members), Rows((0,), rows.members), None]
+            skipping.operands[node] = [rows] if node.prim is P.sum else factors[: len(node.inputs)]
             return
 
 
@@ -218,70 +220,7 @@ def _obstacle(program: Program, zeros: Zeros, skipping: Skipping) -> str | None:
         inherited = (culprits[x] for x in node.inputs if x in culprits)
         culprit = next(inherited, node if any(map(zeros.known.get, node.inputs)) else None)
         if culprit and node not in skipping.sparse:
-            if _work(node):
+            if _work(node) and not any(map(_is_listed, node.inputs)):
                 return format_origin(culprit.origin) or culprit.prim.name
             culprits.update(dict.fromkeys(node.outputs, culprit))
     return None
-
-
-class _Listing:
-    """Copies a program, with each value whole, listed, or both."""
-
-    def __init__(
-        self, skipping: Skipping, lists: Lists, inputs: dict[Value, Value], builder: Builder
-    ) -> None:
-        self._skipping, self._lists, self._builder = skipping, lists, builder
-        self._whole, self._listed = inputs, dict[Value, Value]()
-
-    def add(self, node: Node) -> None:
-        skipping, builder = self._skipping, self._builder
-        rows, wanted = skipping.results.get(node), skipping.operands.get(node) or [None] * len(node.inputs)
-        builder.enter(node)
-        operands = [
-            self._operand(node, i, each) if each else self.whole(node.inputs[i])
-            for i, each in enumerate(wanted)
-        ]
-        if rows is None:
-            self._whole.update(
-                zip(node.outputs, builder.apply(node.prim, operands, node.params), strict=True)
-            )
-        else:
-            self._listed.update(zip(node.outputs, self._applied(node, rows, operands), strict=True))
-
-    def _applied(self, node: Node, rows: Rows, operands: Sequence[Value]) -> Sequence[Value]:
-        if embedded(node, rows):
-            return operands[-1:]
-        shape = {"shape": with_rows(node.output.shape, rows.dims, self._lists.length(rows.members))}
-        return self._builder.apply(node.prim, operands, shape if "shape" in node.params else node.params)
-
-    def _operand(self, node: Node, position: int, rows: Rows) -> Value:
-        value, skipping = node.inputs[position], self._skipping
-        if node.prim is P.pick and position == 1:  # An index out of range is an error in any row.
-            choices = P.iota(self._builder, node.inputs[0].shape[node.params["dim"]], value.device)
-            return self._lists.listed(P.gather(choices, self.whole(value)), rows)
-        has_zeros = value.node in skipping.sparse and skipping.results.get(value.node) == rows
-        if node in skipping.sparse and value in skipping.carriers and not has_zeros:
-            return self._lists.without_repeats(self._on(value, rows), rows)
-        return self._on(value, rows)
-
-    def _on(self, value: Value, rows: Rows) -> Value:
-        node = value.node
-        if node and self._skipping.results.get(node) == rows:
-            return self._listed[value]
-        if node and node.prim.kind is Kind.VIEW and (before := operand_rows(node, rows)):
-            source = self._on(node.inputs[0], before[0]) if before[0] else self.whole(node.inputs[0])
-            return self._applied(node, rows, [source])[0]
-        return self._lists.listed(self.whole(value), rows)
-
-    def whole(self, value: Value) -> Value:
-        """Views stay views, so that repeated heads are not spread out as copies."""
-        if value not in self._whole:
-            node = value.node
-            assert node
-            if node.prim.kind is Kind.VIEW:
-                self._whole[value] = node.prim(self.whole(node.inputs[0]), **node.params)
-            else:
-                self._whole[value] = self._lists.spread(
-                    self._listed[value], self._skipping.results[node], value.shape
-                )
-        return self._whole[value]

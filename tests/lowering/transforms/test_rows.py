@@ -3,6 +3,7 @@
 import copy
 import random
 
+import experts
 import pytest
 import rows
 import torch
@@ -225,3 +226,41 @@ def test_generated_kernels_with_changing_lengths(triton, side, returns_logits):
         runs = (rows.results(*pair, inputs) for pair in ((compiled, model), (step, model), (wide, exact)))
         assert_as_accurate(*(dict(enumerate(each)) for each in runs))
     assert min(skipped()) > 0.2
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_rows_are_skipped_in_experts_and_below_them(native, checkpoints):
+    _, _, _, *matrices = experts.operands(native, 1, torch.float32, width=rows.WIDTH, biases=True)
+    router = native.randn(rows.WIDTH, 5)
+
+    def mixture(x):
+        tokens = x.flatten(0, 1)
+        weights, choices = (tokens @ router).softmax(-1).topk(2)
+        return (
+            experts.layer(tokens, choices, weights / weights.sum(-1, keepdim=True), *matrices).view(x.shape)
+            + x
+        )
+
+    model = rows.Model("causal", between=mixture, checkpoints=checkpoints).to(native.device)
+    model.parameters = lambda own=model.parameters: [*own(), router, *matrices]
+    step, rng = step_of(model, "labels", True), random.Random(0)
+    compiled = native.compile(step)
+    for _ in range(2):
+        assert_same(compiled, step, model, batch(native, rng), tolerance=2e-5)
+    assert len(skipped()) == 2 and not told()
+    assert matmul_work(compiled, model, inputs := batch(native, rng)) < (
+        0.8 if checkpoints else 0.7
+    ) * matmul_work(step, model, inputs)
+
+
+def test_a_weight_of_all_routed_rows_counts_each_once(cpu):
+    def function(x, keys, scale, head, labels):
+        order = keys.argsort()
+        routed = ((x @ head.T @ head)[order // 2] * scale).tanh()[order.argsort()]
+        return F.cross_entropy(logits := routed.view(9, 2, 3).sum(1) @ head.T, labels), logits
+
+    x, keys, labels = cpu.randn(9, 3), cpu.randn(18, grad=False), cpu.tensor([1, -100, 2, 0, *[-100] * 5])
+    weights = cpu.randn(3), cpu.randn(4, 3)
+    runs = (f(x, keys, *weights, labels)[0] for f in (cpu.compile(function), function))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (x, *weights)) for loss in runs))
+    assert skipped() == [5 / 9] and not told()
