@@ -1,17 +1,25 @@
 """DTensor programs and collectives beside eager. `test_distributed.py` runs this file on each rank."""
 
+import contextlib
+import random
 import sys
 
+import rows
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
+from harness import Target
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
+from fusionbackend.lowering.transforms.rows import skipping
+from fusionbackend.runtime import accumulation
 from fusionbackend.runtime.boundary import CompiledSubgraph
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -157,6 +165,41 @@ with Collectives() as seen:
 assert [name.rpartition("::")[2] for name in seen.calls] == ["all_reduce"] * 2 + ["wait_tensor"] * 2, (
     seen.calls
 )
+
+
+def accumulated(strategy, compiles):
+    """Two steps of two batches each. The ranks have different rows to skip, and the second has none in one."""
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    fusionbackend.clear_reports()
+    model, options = (
+        rows.Model("causal", "causal").to(DEVICE),
+        {"strict": True, "skip_rows": True, "add_into_grad": True},
+    )
+    for layer in model.layers if strategy == "fsdp" else ():
+        layer.compile(backend="fusionbackend", options=options) if compiles else None
+        fully_shard(layer, mesh=MESH)
+    run = wrapped = (
+        fully_shard(model, mesh=MESH) if strategy == "fsdp" else DDP(model, gradient_as_bucket_view=True)
+    )
+    if compiles and strategy == "ddp":
+        run = torch.compile(wrapped, backend="fusionbackend", options=options)
+    for number in range(4):
+        ids, shown, counts = rows.batch(Target(DEVICE, ""), random.Random(number + 4 * RANK))
+        is_last, is_full = number % 2 == 1, RANK * number == 2
+        if strategy == "fsdp":
+            model.set_requires_gradient_sync(is_last)
+        with wrapped.no_sync() if strategy == "ddp" and not is_last else contextlib.nullcontext():
+            rows.LOSSES["labels"](run(ids, shown | is_full), ids, counts | is_full).backward()
+    return [x.grad.full_tensor() if strategy == "fsdp" else x.grad for x in model.parameters()]
+
+
+skipping._ON_CPU, skipping._ON_GPU, accumulation.LEAST_BYTES = (2, 1), (8, 1), 0
+for strategy in ("ddp", "fsdp"):
+    torch.testing.assert_close(
+        accumulated(strategy, False), accumulated(strategy, True), rtol=1e-4, atol=1e-5
+    )
+    assert max(rows.skipped()) > 0.2 and any("adding" in each.name for each in rows.passes()), strategy
 
 print("all agree", flush=True)
 dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """DDP, FSDP2 and tensor parallelism, through the example that users start with torchrun."""
 
+import os
 import re
 from pathlib import Path
 
@@ -12,6 +13,8 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "distributed.py"
 def torchrun(ranks, *arguments, script=SCRIPT, **variables):
     launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return run_python(
         *launcher, script, *arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", **variables
     )

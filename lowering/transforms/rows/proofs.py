@@ -55,7 +55,7 @@ class Zeros:
         self.known: dict[Value, Known] = {x: _by_data(x) for x in cotangents}
         for node in program.nodes:
             if any(operand in self.known for operand in node.inputs):
-                self.known.update(dict.fromkeys(node.outputs, {}))
+                self.known.update((result, {}) for result in node.outputs)
                 self.known.update(zip(node.outputs, self._results(node)))
 
     def _results(self, node: Node) -> list[Known]:
