@@ -130,7 +130,11 @@ def stitch(
             values[name] = graph.call_method("item", (values[sources.floats[name]],))
         values[node] = scalar_node(graph, example_of(node), values)
     graph.output(fx.node.map_arg(output.args[0], values.__getitem__))
-    return fx.GraphModule(module, graph).forward
+    whole_module = fx.GraphModule(module, graph)
+    # An optimizer's tensors are attributes, and a module finds its parameters and buffers slowly.
+    for named in (whole_module.named_parameters, whole_module.named_buffers):
+        vars(whole_module).update(named(recurse=False, remove_duplicate=False))
+    return whole_module.forward
 
 
 def _as_function(target: Callable[..., Any], *bound: Any) -> Callable[..., Any]:

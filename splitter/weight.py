@@ -59,10 +59,10 @@ def _weight(module: torch.nn.Module, node: fx.Node) -> float:
 
 
 def _cost(node: fx.Node) -> int:
-    read, written = (
-        _by_memory(each.meta.get("example_value") for each in group)
-        for group in (node.all_input_nodes, [node])
-    )
+    sources = [each.meta.get("example_value") for each in node.all_input_nodes]
+    if node.target is operator.getitem and sources and isinstance(sources[0], tuple | list):
+        return 0  # Reading the whole list for each item would take quadratic time.
+    read, written = _by_memory(sources), _by_memory([node.meta.get("example_value")])
     is_view = written.keys() <= read.keys() and not str(node.target).endswith("_")
     return 0 if is_view else _LAUNCH_BYTES + sum(read.values()) + sum(written.values())
 

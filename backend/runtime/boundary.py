@@ -1,5 +1,6 @@
 """Calls a compiled subgraph as eager would behave: checks its inputs, then restores writes and views."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,6 +39,9 @@ class CompiledSubgraph:
         self._compilation = compilation
         self._report = report
         self._inputs = InputCheck(lowered)
+        self._written = [write.input for write in lowered.write_backs]
+        self._new_values = [write.result for write in lowered.write_backs]
+        self._changes_versions = all(write.changes_version for write in lowered.write_backs)
         self._found, self._found_order = subgraph.found, lowered.program.found_symbols
         # Set once foreign code has returned what its fake kernel does not.
         self._is_misled = False
@@ -70,8 +74,8 @@ class CompiledSubgraph:
                 raise FusionBackendError(cause.detail) from None
             outputs, self._is_misled = self._fall_back(cause, args), True
             return outputs
-        for write in lowered.write_backs:
-            _write_back(write, args[write.input], results[write.result])
+        if lowered.write_backs:
+            self._write_back(args, results)
         sizes.update(zip(self._found_order, results[len(lowered.result_strides) :]))
         views: dict[tuple[int, AtenCall], Any] = {}
         outputs = [
@@ -83,6 +87,16 @@ class CompiledSubgraph:
                 outputs[position] = with_history_of(results[output.history], outputs[position])
         return [*outputs, *map(sizes.__getitem__, self._found)]
 
+    def _write_back(self, args: Sequence[Any], results: Sequence[Any]) -> None:
+        targets = list(map(args.__getitem__, self._written))
+        new_values = list(map(results.__getitem__, self._new_values))
+        # An optimizer's kernels have written thousands of tensors in place.
+        if self._changes_versions and all(map(operator.is_, targets, new_values)):
+            torch.autograd.graph.increment_version(targets)
+            return
+        for write, target, new in zip(self._lowered.write_backs, targets, new_values):
+            _write_back(write, target, new)
+
     def _fall_back(self, cause: Unsupported, args: Sequence[Any]) -> Any:
         self._report.eager_calls += 1
         self._compilation.note_fallback(self._report, Fallback.of(cause, self._start))
@@ -92,7 +106,9 @@ class CompiledSubgraph:
 def _write_back(write: WriteBack, target: torch.Tensor, new: torch.Tensor) -> None:
     if not write.changes_version:
         forget_summaries(target)
-    is_in_place = not new.requires_grad and new.data_ptr() == target.data_ptr() and new.numel()
+    is_in_place = new is target or (
+        not new.requires_grad and new.data_ptr() == target.data_ptr() and new.numel()
+    )
     if not is_in_place:
         with torch.set_grad_enabled(write.with_grad):
             (target if write.changes_version else target.data).copy_(new)

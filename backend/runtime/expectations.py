@@ -42,6 +42,8 @@ class InputCheck:
         self._aliased = {*written, *(output.position for output in lowered.outputs if output.is_input)}
         # Passes for tensors of fixed size that are like those of a call which needed no copy.
         self._are_as_before: Callable[..., bool] = lambda *_: False
+        # The addresses and lengths of the last inputs that did not overlap.
+        self._separate: tuple[list[int], list[int]] | None = None
 
     def fit(self, arguments: list[Any], sizes: Mapping[str, int]) -> None:
         """Give inputs the strides that were compiled for, or raise if the call must run in eager."""
@@ -80,7 +82,9 @@ class InputCheck:
         spans = list(self._spans)
         for position in unchecked:
             spans[position] = _span_bytes(arguments[position])
-        starts = map(Tensor.data_ptr, arguments[: len(spans)])
+        starts = list(map(Tensor.data_ptr, arguments[: len(spans)]))
+        if (starts, spans) == self._separate:
+            return
         reach = written_reach = 0
         for start, span, is_written in sorted(zip(starts, spans, self._is_written)):
             if not span:
@@ -91,6 +95,7 @@ class InputCheck:
                 reach = start + span
             if is_written:
                 written_reach = start + span
+        self._separate = (starts, spans)
 
 
 class AsSaved(NamedTuple):
