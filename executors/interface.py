@@ -204,6 +204,10 @@ class Executor(abc.ABC):
         """Once all regions are fused, take work of other executors into its own where that is faster."""
         return regions
 
+    def pack(self, regions: list[Region], placement: Placement, needed: Collection[Value]) -> list[Region]:
+        """Last of all, join its independent regions into fewer launches."""
+        return regions
+
     def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
         """Make its regions ready to emit, and return those that failed.
 

@@ -104,11 +104,18 @@ def _check_assertions(interpreter):
 
 
 def _check_addresses(interpreter):
-    spans = []
-    run = interpreter.GridExecutor.__call__
+    from fusionbackend.executors.triton.launch.table import Table
+
+    spans, in_table = [], []
+    run, fill = interpreter.GridExecutor.__call__, Table.filled
+
+    def filled(table, numbers, tensors):
+        in_table[:] = tensors
+        return fill(table, numbers, tensors)
 
     def call(self, *args, **kwargs):
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
+        tensors = [arg for arg in (*args, *in_table) if isinstance(arg, torch.Tensor) and arg.numel()]
+        in_table.clear()
         lasts = [sum((size - 1) * stride for size, stride in zip(t.shape, t.stride())) for t in tensors]
         spans[:] = [(t.data_ptr(), t.data_ptr() + last * t.element_size()) for t, last in zip(tensors, lasts)]
         return run(self, *args, **kwargs)
@@ -129,7 +136,7 @@ def _check_addresses(interpreter):
 
         setattr(interpreter.InterpreterBuilder, name, checked)
 
-    interpreter.GridExecutor.__call__ = call
+    interpreter.GridExecutor.__call__, Table.filled = call, filled
     # The interpreter's copy of the arguments back to their device would bump the inputs' versions.
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     checking("create_masked_load", 0, 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.planning.foreign import ForeignExecutor
-from fusionbackend.executors.planning.fusion import fuse
+from fusionbackend.executors.planning.fusion import fuse, with_updates_delayed
 from fusionbackend.executors.planning.nested import NestedExecutor
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.rescue import Replacement, Rescue, as_program
@@ -93,11 +93,14 @@ def compile_pass(
     owners = {node: _owner(node, executors) for node in program.nodes}
     placement = _place(program, input_strides, owners)
     placement.allow_updates(updates or {})
-    regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
+    regions = [owners[root].region(root, placement) for root in placement.roots()]
+    regions, refusals = fuse(with_updates_delayed(regions, placement.updates))
     regions, _ = _live_regions(regions, placement)
     for executor in executors:
         regions = executor.absorb(regions, placement)
     regions, needed = _live_regions(regions, placement)
+    for executor in executors:
+        regions = executor.pack(regions, placement, needed)
 
     def by_later_executors(
         region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]

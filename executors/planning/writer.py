@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.sizes import Atom, Expr, Shape, Size, as_atom, render
-from fusionbackend.lowering.symbolic.strides import is_dense, same_layout
+from fusionbackend.lowering.symbolic.strides import extent, is_dense, same_layout
+
+_TINY_BYTES, _VECTOR_BYTES = 4096, 16
 
 
 class Attempt(NamedTuple):
@@ -50,6 +53,8 @@ class FunctionWriter:
         }
         self._reshaped: set[Value] = set()
         self._taken: set[Value] = set()
+        # For the values that share an allocation, the element at which each starts.
+        self._starts: dict[Value, int] = {}
         self._objects: dict[str, Any] = {}
         self._sums: dict[Atom, str] = {}
         self._bound: dict[Any, str] = {}
@@ -115,10 +120,20 @@ class FunctionWriter:
 
     def name(self, buffer: Value) -> str:
         """A tensor that starts at the buffer's address. For one of its shape too, use `operand`."""
+        if buffer in self._starts:
+            return self.view(buffer, Strided(buffer.shape, self._strides(buffer)))
+        return self._variable(buffer)
+
+    def _variable(self, buffer: Value) -> str:
         return self._names.setdefault(buffer, f"t{len(self._names)}")
 
+    def address(self, buffer: Value) -> tuple[str, int]:
+        """A variable, and how many bytes into its tensor the buffer starts."""
+        return self._variable(buffer), self._starts.get(buffer, 0) * buffer.dtype.itemsize
+
     def view(self, buffer: Value, layout: Strided) -> str:
-        return f"view({self.name(buffer)}, {', '.join(map(self.literal, layout))})"
+        layout = layout._replace(offset=layout.offset + self._starts.get(buffer, 0))
+        return f"view({self._variable(buffer)}, {', '.join(map(self.literal, layout))})"
 
     def operand(self, value: Value) -> str:
         """Source for a tensor that is a buffer or a view of one."""
@@ -139,6 +154,23 @@ class FunctionWriter:
         self._buffers[name] = Buffer(shape, strides, buffer.dtype)
         self._steps[-1].allocations[name] = f"{name} = {call}"
         return name
+
+    def allocate_together(self, buffers: Iterable[Value]) -> None:
+        """Tiny temporaries of one dtype share an allocation, since each would cost the host microseconds."""
+        lengths: dict[torch.dtype, dict[Value, int]] = {}
+        for buffer in buffers:
+            size = extent(buffer.shape, self._strides(buffer)) * buffer.dtype.itemsize
+            if isinstance(size, int) and size <= _TINY_BYTES and buffer not in self._returned:
+                aligned = size + -size % _VECTOR_BYTES
+                lengths.setdefault(buffer.dtype, {})[buffer] = aligned // buffer.dtype.itemsize
+            else:
+                self.allocate(buffer)
+        for sharers in lengths.values():
+            *starts, length = itertools.accumulate(sharers.values(), initial=0)
+            name = self.allocate(next(iter(sharers)), Strided((length,), (1,)))
+            self._names.update(dict.fromkeys(sharers, name))
+            self._starts.update(zip(sharers, starts))
+            self._taken.update(sharers)
 
     def leave_out(self, value: Value) -> str:
         """An opaque result that this call has no use for."""
@@ -223,7 +255,8 @@ class FunctionWriter:
         inputs = ", ".join([*map(self.operand, region.reads), *self.symbols])
         call = f"rescue({len(self.attempts)}, {name!r}, error, [{inputs}])"
         kind = "Exception" if catching is Exception else self.bind(catching, catching.__name__)
-        self.line(f"except {kind} as error: [{', '.join(map(self.name, results))}] = {call}")
+        targets = (self.name(value) + "[...]" * (value in self._starts) for value in results)
+        self.line(f"except {kind} as error: [{', '.join(targets)}] = {call}")
         self.attempts.append(Attempt(region, results))
 
     def write(self, name: str) -> Plan:
@@ -253,7 +286,8 @@ class FunctionWriter:
         )
 
     def _write_step(self, region: Region) -> None:
-        reads, operands = (list(map(each, region.reads)) for each in (self.name, self.operand))
+        reads = list(dict.fromkeys(map(self._variable, region.reads)))
+        operands = list(map(self.operand, region.reads))
         moved = region.moved_bytes()
         step = Step(region.name, reads, region.executor.picoseconds(region, moved), moved, operands)
         self._steps.append(step)
@@ -277,6 +311,9 @@ class FunctionWriter:
 
     def _output(self, value: Value, outputs: set[Value]) -> str:
         buffer = self.placement.buffer_of(value)
+        old = self.placement.updates.get(buffer)
+        if old and old.shape == buffer.shape and self._names[old] == self.name(buffer):
+            return self.name(old)
         if buffer is value or buffer not in outputs:
             return self.operand(value)
         # The buffer is saved for backward too. A shared version counter makes a write to it an error.

@@ -19,6 +19,7 @@ from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.kernel import Kernel, Root
 from fusionbackend.executors.triton.launch import compiler
 from fusionbackend.executors.triton.launch.launcher import Launcher, launcher_for
+from fusionbackend.executors.triton.packs import Pack, with_packs
 from fusionbackend.executors.triton.products import choice, groups
 from fusionbackend.executors.triton.products.choice import Form
 from fusionbackend.executors.triton.products.grouped import OuterKernel
@@ -40,6 +41,7 @@ _SKELETONS = {
     P.depthwise: depthwise.DepthwiseKernel,
     P.depthwise_sums: depthwise.DepthwiseKernel,
 }
+_Generated = Kernel | Pack | Skeleton | AttentionRegion
 
 
 class _Card(NamedTuple):
@@ -144,8 +146,14 @@ class TritonExecutor(Executor):
             regions = with_vector_products(self, regions, placement)
         return with_products(self, regions, placement, card.forms, card.processors) if card.forms else regions
 
+    def pack(self, regions: list[Region], placement: Placement, needed: Collection[Value]) -> list[Region]:
+        card = self._card_for(placement.program)
+        return (
+            with_packs(regions, placement, needed, card.processors) if Form.PACKS in card.forms else regions
+        )
+
     def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
-        ours = [region for region in regions if isinstance(region, Kernel | Skeleton | AttentionRegion)]
+        ours = [region for region in regions if isinstance(region, _Generated)]
         if not ours:
             return {}
         card = self._card_for(ours[0].placement.program)
@@ -173,7 +181,7 @@ class TritonExecutor(Executor):
         return failures
 
     def _generate(
-        self, region: Kernel | Skeleton | AttentionRegion, needed: Collection[Value], card: _Card
+        self, region: _Generated, needed: Collection[Value], card: _Card
     ) -> list[tuple[Launcher, KernelSource]]:
         if not isinstance(region, AttentionRegion):
             region.generate(needed, card.processors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from fusionbackend.executors.interface import Executor, Region, name_after_ops
 from fusionbackend.executors.planning.placement import Placement
@@ -12,6 +12,7 @@ from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain
 from fusionbackend.executors.triton.codegen.loops import write_kernel
+from fusionbackend.executors.triton.codegen.packed import Member
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.launch.launcher import Launcher
 from fusionbackend.lowering import prims as P
@@ -104,19 +105,29 @@ class Kernel(Region):
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         """Schedule the kernel and write its source. It stores only the `needed` buffers."""
-        body = self._body(self.domain, needed)
-        if not self.fixed_domain and (tiled := tuning.elementwise_domain(body)) != self.domain:
-            body = self._body(tiled, needed)
-        strips = max(
-            (hint(store.buffer.shape[0]) for store in body.stores if store.mode == "strip"), default=0
-        )
-        schedule = tuning.choose_schedule(body, strips, processors)
+        body, schedule = self._scheduled(needed, processors)
         if schedule.looped:
             body = self._body(body.domain, needed, looped=True)
         self.variant = functools.partial(write_kernel, self.name, body)
         self.schedules = [schedule, *tuning.neighbours(schedule)]
         self.generated = self.variant(schedule)
         self._overwritable = {} if schedule.strips else body.overwritable()
+
+    def as_member(self, needed: Collection[Value], processors: int, is_small: bool) -> Member | None:
+        """Its source as a branch of a pack, if it can be one without running slower."""
+        body, own = self._scheduled(needed, processors)
+        if not (schedule := tuning.packed_schedule(body, own, is_small)):
+            return None
+        return Member(self._body(body.domain, needed, looped=True) if schedule.looped else body, schedule)
+
+    def _scheduled(self, needed: Collection[Value], processors: int) -> tuple[Body, tuning.Schedule]:
+        body = self._body(self.domain, needed)
+        if not self.fixed_domain and (tiled := tuning.elementwise_domain(body)) != self.domain:
+            body = self._body(tiled, needed)
+        strips = max(
+            (hint(store.buffer.shape[0]) for store in body.stores if store.mode == "strip"), default=0
+        )
+        return body, tuning.choose_schedule(body, strips, processors)
 
     def _body(self, domain: Domain, needed: Collection[Value], looped: bool = False) -> Body:
         if len(self.members) == 1 and not looped:  # Fusion has built this one already.
@@ -131,14 +142,27 @@ class Kernel(Region):
     def emit(self, writer: FunctionWriter) -> None:
         generated = self.generated
         results = [value for value in self.writes if value in generated.buffers]
+        for value in self.reuse_memory(writer, results, self._overwritable):
+            writer.allocate(value)
+        writer.attempt(self, self.launcher, self.name, generated.arguments(writer, self.device), results)
+
+    def reuse_memory(
+        self,
+        writer: FunctionWriter,
+        results: Sequence[Value],
+        overwritable: Mapping[Value, Sequence[Value]],
+        shared: Collection[Value] = (),
+    ) -> list[Value]:
+        """Returns the results that need new memory. Other kernels of the launch read the `shared` buffers."""
+        homeless = []
         for value in results:
             if scatter := value.made_by(P.scatter):
                 home = self.placement.buffer_of(scatter.inputs[0])
-                is_read = any(buffer is home for buffer, _ in self._loads(self.domain))
+                is_read = home in shared or any(buffer is home for buffer, _ in self._loads(self.domain))
                 writer.start_from(value, scatter.inputs[0], may_overwrite=not is_read)
-            elif not any(writer.take_over(value, source) for source in self._overwritable.get(value, ())):
-                writer.allocate(value)
-        writer.attempt(self, self.launcher, self.name, generated.arguments(writer, self.device), results)
+            elif not any(writer.take_over(value, x) for x in overwritable.get(value, ()) if x not in shared):
+                homeless.append(value)
+        return homeless
 
 
 def _misfit(members: Sequence[Root], domain: Domain) -> str | None:

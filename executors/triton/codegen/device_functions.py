@@ -156,3 +156,34 @@ def parts(x: tl.tensor, count: tl.constexpr) -> tl.tuple:
         left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
         blocks = parts(left, count // 2) + parts(right, count // 2)
     return blocks
+
+
+@triton.jit
+def entry(table: tl.tensor, position: tl.tensor, READ: tl.constexpr) -> tl.tensor:
+    """An entry of a pack's table. On a GPU that is a parameter, which the instructions in `READ` index."""
+    if _ON_GPU:
+        offset = (8 * position).to(tl.int64)
+        return tl.inline_asm_elementwise(READ, "=l,l", [offset], tl.int64, is_pure=True, pack=1)
+    else:
+        return tl.load(table + position)
+
+
+@triton.jit
+def header_of(table: tl.tensor, program: tl.tensor, READ: tl.constexpr) -> tl.tensor:
+    """That of the last member of a pack that starts at or before this program."""
+    low = tl.full([], 1, tl.int32)
+    high = entry(table, low - 1, READ).to(tl.int32)
+    while low < high:
+        middle = (low + high + 1) >> 1
+        has_started = entry(table, middle, READ).to(tl.int32) <= program
+        low = tl.where(has_started, middle, low)
+        high = tl.where(has_started, high, middle - 1)
+    return entry(table, low, READ)
+
+
+@triton.jit
+def pointer(address: tl.tensor, dtype: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    result = address.to(tl.pointer_type(dtype))
+    if ALIGNED:
+        result = tl.multiple_of(result, 16)
+    return result

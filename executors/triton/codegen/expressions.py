@@ -24,6 +24,10 @@ def _parameter_type(dtype: torch.dtype) -> str:
     return name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
 
 
+def host_type(scalar: Value) -> str:
+    return "fp64" if scalar.dtype.is_floating_point else "i64"
+
+
 def _number(value: float) -> str:
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
@@ -76,10 +80,7 @@ class ExpressionPrinter:
     ) -> KernelSource:
         parameters = [(name, f"*{_parameter_type(buffer.dtype)}") for buffer, name in self.pointers.items()]
         parameters += [(name, "index") for name in (*self.sizes.values(), *self.numbers.values())]
-        parameters += [
-            (name, "fp64" if value.dtype.is_floating_point else "i64")
-            for value, name in self.host_scalars.items()
-        ]
+        parameters += [(name, host_type(value)) for value, name in self.host_scalars.items()]
         aligned = [atom for atom in self.aligned_sizes if atom in self.sizes]
         alignment_sizes = tuple(map(self.sizes.__getitem__, aligned))
         settings = (vectorised, stages, registers, self.has_descriptors)

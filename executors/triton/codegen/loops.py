@@ -21,13 +21,14 @@ def _identity(term: Term) -> str:
     return constant((highest if term.op == "amin" else lowest)(term.dtype), term.dtype)
 
 
-class _Printer(ExpressionPrinter):
+class LoopPrinter(ExpressionPrinter):
     def __init__(self, body: Body, schedule: Schedule) -> None:
         rows, columns = schedule.domain
         masks_rows = exact_quotient(rows, schedule.row_block) is None
         super().__init__(body.terms, masks_rows, exact_quotient(columns, schedule.column_block) is None)
         self.body = body
         self.schedule = schedule
+        self.cuts_rows = schedule.column_tiles != 1
         # With one row to a program, values of the row are true scalars.
         self._two_dimensional = schedule.row_block > 1
 
@@ -43,12 +44,15 @@ class _Printer(ExpressionPrinter):
                 return f"{super().address(buffer, offset - start)} + {self.passed('first', start)}"
         return super().address(buffer, offset)
 
+    def start_program(self) -> None:
+        self.line("program = tl.program_id(0).to(INDEX)")
+
     def print(self) -> None:
         schedule = self.schedule
         self.note_alignment(schedule.domain.columns)
-        self.line("program = tl.program_id(0).to(INDEX)")
+        self.start_program()
         row_tile, column_start = "program", "0"
-        if schedule.column_tiles != 1:
+        if self.cuts_rows:
             if schedule.domain.rows == 1:
                 row_tile, column_start = "0", f"program * {schedule.column_block}"
             else:
@@ -192,7 +196,7 @@ class _Printer(ExpressionPrinter):
 
 
 def write_kernel(name: str, body: Body, schedule: Schedule) -> KernelSource:
-    printer = _Printer(body, schedule)
+    printer = LoopPrinter(body, schedule)
     printer.print()
     stages = STRIP_STAGES if schedule.strips else None
     return printer.source(name, schedule.programs, body.extents, schedule.warps, schedule.vectorised, stages)

@@ -20,6 +20,8 @@ _MOST_UNVECTORISED = 1 << 21
 STRIP_STAGES = 3
 # A smaller gain over the default schedule is within the noise of a measurement.
 LEAST_GAIN = 1.03
+# All kernels that share a launch have this many warps.
+PACKED_WARPS = 4
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,16 @@ def share_enough(shared_bytes: int, smaller_bytes: int) -> bool:
 
 def is_too_large(roots: int, buffers: int) -> bool:
     return roots > 24 or buffers > 48
+
+
+def is_small(moved_bytes: int) -> bool:
+    """Whether a kernel takes about as long to launch as to run."""
+    return moved_bytes <= 8 << 20
+
+
+def most_kinds(are_small: bool) -> int:
+    """In one launch. Each gets the registers of the greediest, which would slow a large kernel down."""
+    return 8 if are_small else 1
 
 
 def strip_count(rows: int, columns: int, processors: int) -> int:
@@ -164,6 +176,21 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     height = 1 if width > 512 else clamp(power_of_two(rows // (4 * processors)), 1, _TILE // width)
     warps = clamp(height * width // (256 if looped or width <= 1024 else 512), 1, 8 if width <= 8192 else 16)
     return Schedule(domain, min(height, most_rows), width, warps, looped, strips)
+
+
+def packed_schedule(body: Body, own: Schedule, is_small: bool) -> Schedule | None:
+    """What a kernel takes in place of its `own` to share a launch. Sizes matter as little as they can."""
+    if own.strips or not own.vectorised:
+        return None
+    levels = {store.value.level for store in body.stores}
+    if levels == {0} and own.domain.rows == 1:
+        return Schedule(own.domain, 1, 1 if own.domain.columns == 1 else _TILE, PACKED_WARPS)
+    if levels == {1} and own.row_block == 1 and not any(store.address.on_columns for store in body.stores):
+        return Schedule(own.domain, 1, 2 * _TILE, PACKED_WARPS, looped=True)
+    # Fewer warps take fewer rows.
+    height = max(own.row_block * PACKED_WARPS // max(own.warps, PACKED_WARPS), 1)
+    is_no_slower = own.warps == PACKED_WARPS or (is_small and height * own.column_block <= 4 * _TILE)
+    return replace(own, row_block=height, warps=PACKED_WARPS) if is_no_slower else None
 
 
 def neighbours(schedule: Schedule) -> list[Schedule]:

@@ -1,5 +1,6 @@
 """A kernel's source, and what a launch passes. Names are normalised, so equal kernels get equal text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,12 +31,18 @@ class KernelCode:
     registers: int | None = None
     # Whether it asks `DESCRIPTORS`, which says that its pointers are aligned and the card can copy tiles.
     has_descriptors: bool = False
+    # The length of its first parameter, if that is a pack's table. `ALIGNED` speaks for the pointers in it.
+    table_entries: int = 0
 
     def text(self, name: str) -> str:
         names = ", ".join(name for name, _ in self.parameters)
         stages = f", STAGES: tl.constexpr = {self.stages}" if self.stages else ""
-        descriptors = ", DESCRIPTORS: tl.constexpr = False" * self.has_descriptors
-        return f"@triton.jit\ndef {name}({names}, INDEX: tl.constexpr{stages}{descriptors}):\n{self.body}\n"
+        flags, body = ", DESCRIPTORS: tl.constexpr = False" * self.has_descriptors, self.body
+        if self.table_entries:
+            # Triton has no way to index a parameter, and PTX has.
+            read = f"{{ .reg .u64 a; mov.u64 a, {name}_param_0; add.u64 a, a, $1; ld.param.u64 $0, [a]; }}"
+            flags, body = ", ALIGNED: tl.constexpr", f'    READ: tl.constexpr = "{read}"\n{body}'
+        return f"@triton.jit\ndef {name}({names}, INDEX: tl.constexpr{stages}{flags}):\n{body}\n"
 
 
 @dataclass
@@ -66,14 +73,14 @@ class KernelSource:
         traits = [f"max({', '.join(sorted(bounds))}) >= {_NARROW_INDEX_LIMIT}"]
         return f"({', '.join(traits + [f'({size}) % 16 == 0' for size in self.aligned_sizes])},)"
 
-    def arguments(self, writer: FunctionWriter, device: torch.device) -> str:
-        """Python source for what its launcher takes."""
+    def arguments(self, writer: FunctionWriter, device: torch.device, tensors: Sequence[str] = ()) -> str:
+        """Python source for what its launcher takes. `tensors` stand in for its buffers."""
         scalars = [writer.literal(size) for size in self.sizes]
         scalars += [f"{writer.name(value)}.item()" for value in self.host_scalars]
         arguments = [
             writer.stream(device),
             writer.literal(self.programs),
-            f"({', '.join(map(writer.name, self.buffers))},)",
+            f"({', '.join(tensors or map(writer.name, self.buffers))},)",
         ]
         traits = self.traits_source()
         if scalars or traits:

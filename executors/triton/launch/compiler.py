@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -74,24 +75,42 @@ def compile_kernel(
         if name in multiples or (type.startswith("*") and position not in unaligned)
     }
 
-    def build(hints: dict[Any, Any]) -> Any:
+    def build(is_vectorised: bool) -> Any:
+        known = hints if is_vectorised else {}
         for stages in range(code.stages or 1, 0, -1):
             constants = {"INDEX": index_type(wide)} | ({"STAGES": stages} if code.stages else {})
             if code.has_descriptors:
-                constants["DESCRIPTORS"] = capability >= _HOPPER and bool(hints) and not unaligned
-            source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
+                constants["DESCRIPTORS"] = capability >= _HOPPER and bool(known) and not unaligned
+            if code.table_entries:
+                constants["ALIGNED"] = is_vectorised and not unaligned
+            source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, known)
             options = {**_OPTIONS, "num_warps": code.warps, "maxnreg": code.registers, "num_stages": stages}
             compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
             if (needed := compiled.metadata.shared) <= shared_limit:
-                return compiled
+                return _with_table(compiled, code.table_entries, options) if code.table_entries else compiled
         raise RuntimeError(f"it needs {needed} bytes of shared memory, and the card has {shared_limit}")
 
     if code.vectorised:
         # Triton's pass that removes layout conversions has faults, and those that stay take shared memory.
         # Without vectors there are few.
         with contextlib.suppress(RuntimeError):
-            return build(hints)
-    return build({})
+            return build(is_vectorised=True)
+    return build(is_vectorised=False)
+
+
+def _with_table(compiled: Any, entries: int, options: dict[str, Any]) -> Any:
+    """Triton has no parameters that are arrays, so the first is declared as one in the PTX."""
+    from triton.compiler import make_backend
+
+    name, target = f"{compiled.name}_param_0", compiled.metadata.target
+    array = f".param .align 8 .b8 {name}[{8 * entries}]"
+    ptx, count = re.subn(rf"\.param \.[ub]64 {name}\b(?=\s*,)", array, compiled.asm["ptx"], count=1)
+    if not count:
+        raise RuntimeError("Triton has declared the table in an unknown way")
+    backend = make_backend(target)
+    compiled.asm["ptx"] = ptx
+    compiled.kernel = backend.make_cubin(ptx, {}, backend.parse_options(options), target.arch)
+    return compiled
 
 
 @functools.cache

@@ -24,6 +24,10 @@ class _Arguments(threading.local):
         start = ctypes.addressof(slots)
         self._table = (ctypes.c_void_p * _MOST_ARGUMENTS)(*range(start, start + 8 * _MOST_ARGUMENTS, 8))
         self.slots_and_table = (slots, ctypes.addressof(self._table))
+        # A pack's first argument is an array, which has memory of its own.
+        array = ctypes.create_string_buffer(8 * _MOST_ARGUMENTS)
+        self._packs_table = (ctypes.c_void_p * _MOST_ARGUMENTS)(ctypes.addressof(array), *self._table[1:])
+        self.array_and_table = (array, ctypes.addressof(self._packs_table))
 
 
 _arguments = _Arguments()
@@ -51,8 +55,12 @@ class LoadedKernel:
             "<" + "".join("d" if t == "fp64" else "q" for t in types) + "q24x"
         ).pack_into
 
-    def launch(self, stream: int, programs: int, arguments: Sequence[float]) -> None:
+    def launch(self, stream: int, programs: int, arguments: Sequence[float], entries: bytes = b"") -> None:
+        """`entries` take the place of the first argument."""
         slots, table = _arguments.slots_and_table
+        if entries:
+            array, table = _arguments.array_and_table
+            array.raw = entries
         self._pack(slots, 0, *arguments)
         launch = (self._function, programs, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, table, 0)
         if (outcome := self._launch(*launch))[0]:

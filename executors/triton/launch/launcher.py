@@ -13,6 +13,7 @@ from fusionbackend.executors.interface import Cache
 from fusionbackend.executors.triton.codegen.source import KernelCode
 from fusionbackend.executors.triton.launch import compiler
 from fusionbackend.executors.triton.launch.driver import Binary, LoadedKernel
+from fusionbackend.executors.triton.launch.table import Table
 
 Traits = tuple[bool, ...]
 # The traits of a call, and the positions of its pointers that are not aligned.
@@ -55,10 +56,15 @@ class Launcher:
         tensors: Sequence[torch.Tensor],
         scalars: Sequence[float] = (),
         traits: Traits | None = None,
+        table: Table | None = None,
+        numbers: Sequence[int] = (),
     ) -> None:
         constants = {"INDEX": compiler.index_type((traits or self._traits)[0])}
         if self._code.has_descriptors:
             constants["DESCRIPTORS"] = not any(tensor.data_ptr() & 15 for tensor in tensors)
+        if table:
+            entries, constants["ALIGNED"] = table.filled(numbers, tensors)
+            tensors = [torch.frombuffer(bytearray(entries), dtype=torch.int64)]
         if programs:
             self._function[(programs,)](*tensors, *scalars, **constants)
 
@@ -90,24 +96,33 @@ class GpuLauncher(Launcher):
         tensors: Sequence[torch.Tensor],
         scalars: Sequence[float] = (),
         traits: Traits | None = None,
+        table: Table | None = None,
+        numbers: Sequence[int] = (),
     ) -> None:
         if not programs:
+            return
+        if table:
+            entries, is_aligned = table.filled(numbers, tensors)
+            kernel = self._kernel((traits or self._traits, () if is_aligned else (0,)))
+            kernel.launch(stream, programs, (0, *scalars, 0), entries)
             return
         addresses = [tensor.data_ptr() for tensor in tensors]
         unaligned: tuple[int, ...] = ()
         if functools.reduce(operator.or_, addresses) & 15:
             unaligned = tuple(position for position, address in enumerate(addresses) if address & 15)
         variant = (traits or self._traits, unaligned)
-        kernel = self._loaded.get(variant)
-        if kernel is None:
-            with compiler.without_tritons_cache():
-                self.prepare(*variant)
-            kernel = self._loaded[variant]
+        kernel = self._loaded.get(variant) or self._kernel(variant)
         if kernel.scratch_bytes:
             scratch = torch.empty(programs * kernel.scratch_bytes, dtype=torch.uint8, device=self._device)
             kernel.launch(stream, programs, (*addresses, *scalars, scratch.data_ptr()))
         else:
             kernel.launch(stream, programs, (*addresses, *scalars, 0))
+
+    def _kernel(self, variant: Variant) -> LoadedKernel:
+        if variant not in self._loaded:
+            with compiler.without_tritons_cache():
+                self.prepare(*variant)
+        return self._loaded[variant]
 
 
 _launchers: dict[tuple[KernelCode, torch.device, Traits], Launcher] = {}

@@ -30,6 +30,7 @@ class Form(enum.Flag):
     FEW_ROWS = enum.auto()
     VECTORS = enum.auto()
     DEPTHWISE = enum.auto()
+    PACKS = enum.auto()
 
 
 # By compute capability, the forms that have been timed against the libraries. No other is used on a GPU.

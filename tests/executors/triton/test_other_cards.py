@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from fusionbackend.executors.triton.attention.regions import AttentionRegion
 from fusionbackend.executors.triton.kernel import Kernel
+from fusionbackend.executors.triton.packs import Pack
 from fusionbackend.executors.triton.products.skeleton import Skeleton
 
 COMPILE = """
@@ -42,13 +43,13 @@ def block(table, ids, weight, scale):
 def kernels(monkeypatch):
     """The name, code and traits of each kernel that is generated."""
     found = {}
-    generate = Kernel.generate
 
-    def collect(self, *args):
+    def collect(self, generate, *args):
         generate(self, *args)
         found[self.generated.code] = (self.name, self.generated.code, self.generated.likely_traits())
 
-    monkeypatch.setattr(Kernel, "generate", collect)
+    for kind in (Kernel, Pack):
+        monkeypatch.setattr(kind, "generate", functools.partialmethod(collect, kind.generate))
     return found
 
 
@@ -85,6 +86,15 @@ def test_kernels_of_every_schedule_compile(triton, kernels, kernel_cache):
     assert len(results) >= 8
     # A row length that is a run-time argument must not cost the 16-byte loads.
     assert "ld.global.v4.b32" in results[-2]
+
+
+def test_a_pack_indexes_its_parameter_and_keeps_its_vectors(triton, always, kernels, kernel_cache):
+    given = [triton.randn(size, grad=False) for size in (48, 1040, 3072)]
+    triton.compile(lambda a, b, c: (a * 2, b * 2, c.sum()))(*given)
+    ((name, *_),) = jobs = list(kernels.values())
+    (ptx,), _ = compile_for(75, jobs, kernel_cache)
+    assert f".b8 {name}_param_0[512]" in ptx and ".local" not in ptx
+    assert ptx.count("ld.global") == ptx.count("ld.global.v4.b32") > 0
 
 
 def test_a_kernel_that_triton_cannot_vectorise_still_compiles(triton, kernels, kernel_cache):
