@@ -344,6 +344,8 @@ class Analysis:
         return Recording([call] * (violation != 0))
 
     def _verdict(self, recording: Recording, metas: list[TensorMeta]) -> Unsupported | None:
+        if recording.items:
+            return next(filter(None, (self._verdict(*item) for item in recording.items.items())), None)
         verdicts = self._shared.verdicts
         if recording not in verdicts:
             verdicts[recording] = None

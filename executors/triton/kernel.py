@@ -49,6 +49,7 @@ class Kernel(Region):
         self.device = self.roots[0].output.device
         self.fixed_domain = next((member.domain for member in members if member.domain), None)
         self.domain = self.fixed_domain or Domain(1, members[0].count)
+        self._loads_in: dict[Domain, dict[tuple[Value, Size], None]] = {}
         own = set(self.writes)
         self.reads = {buffer: None for buffer, _ in self._loads(self.domain) if buffer not in own}
         scatters = (root for root in self.roots if root.prim is P.scatter)
@@ -67,7 +68,11 @@ class Kernel(Region):
         return self.generated.code.text(self.name) if hasattr(self, "generated") else None
 
     def _loads(self, domain: Domain) -> dict[tuple[Value, Size], None]:
-        return {load: None for member in self.members for load in member.alone_in(domain).loads}
+        if domain not in self._loads_in:
+            self._loads_in[domain] = {
+                x: None for member in self.members for x in member.alone_in(domain).loads
+            }
+        return self._loads_in[domain]
 
     def merged(self, later: Region) -> tuple[Region, int] | str:
         assert isinstance(later, Kernel)

@@ -15,7 +15,7 @@ from torch import fx
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.modes import Mode, mode_restored
-from fusionbackend.lowering.recording import eager_forms, found_sizes
+from fusionbackend.lowering.recording import eager_forms, foreach, found_sizes
 from fusionbackend.lowering.recording.call_log import CallLog
 from fusionbackend.lowering.recording.flex_attention import WrittenOut
 from fusionbackend.lowering.recording.own_backward import record_own_backward
@@ -68,6 +68,8 @@ class Recorder:
 
         Dynamo's `example` of the result tells what it calls the sizes that depend on data.
         """
+        if foreach.has_separate_items(target, args, kwargs, mode.grad_enabled):
+            return foreach.by_items(lambda item: self.record(target, item, kwargs, mode), args, kwargs)
         key = (target, _memo_key(args), _memo_key(kwargs), mode)
         if key in self._memo:
             return self._memo[key]

@@ -81,6 +81,8 @@ class Recording:
     # Whether it returns `x.data`, whose writes leave the version of `x` alone.
     hides_writes: bool = False
     backward: OwnBackward | None = None
+    # For an op on lists, the different recordings that it was joined from, and their arguments.
+    items: dict[Recording, list[TensorMeta]] = field(default_factory=dict)
 
     @property
     def foreign_calls(self) -> list[Foreign]:
