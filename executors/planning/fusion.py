@@ -1,15 +1,15 @@
 """Merges regions greedily, by the bytes of memory traffic that each merge saves."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fusionbackend.executors.interface import Region
 from fusionbackend.lowering.ir import Value
 
 # How far back a region looks for a partner. It keeps the work linear, and buffers short-lived.
-_WINDOW = 24
+WINDOW = 24
 # A merge that delays a region may hold this many bytes longer for each byte of traffic that it saves.
-_HOLDING_LIMIT = 16
+HOLDING_LIMIT = 16
 
 
 def _held(region: Region, read_later: set[Value]) -> int:
@@ -26,61 +26,6 @@ def fuse(regions: Iterable[Region]) -> tuple[list[Region], list[str]]:
         while position is not None:
             position = _merge_best(steps, position, refusals)
     return _with_late_ones_delayed(steps), refusals
-
-
-def with_updates_delayed(regions: Sequence[Region], updates: Mapping[Value, Value]) -> list[Region]:
-    """Move each update of an input to where its old or new value is next read, if that is out of sight.
-
-    An optimizer takes each op through all its tensors, so the steps for one tensor lie far apart.
-    """
-    next_reader: dict[Value, int] = {}
-    last_reader: dict[Value, Region] = {}
-    late: set[Region] = set()
-    for position, region in reversed(list(enumerate(regions))):
-        new, *others = region.writes
-        if (
-            new in updates
-            and not others
-            and region.executor.fuses_node(region.roots[0])
-            and not region.is_ordered
-        ):
-            readers = [next_reader[value] for value in (new, updates[new]) if value in next_reader]
-            held = sum(x.likely_bytes for x in region.reads if x.node and x not in updates)
-            if readers and min(readers) > position + _WINDOW and held * _HOLDING_LIMIT <= new.likely_bytes:
-                late.add(region)
-        next_reader.update(dict.fromkeys(region.reads, position))
-        last_reader.update({value: region for value in region.reads if value not in last_reader})
-
-    ordered: dict[Region, None] = {}
-    # The late regions that must run before a buffer is read, and before an input is overwritten.
-    makers: dict[Value, Region] = {}
-    readers_of: dict[Value, list[Region]] = {}
-    # Those that can overwrite their input once a region has run.
-    followers: dict[Region, list[Region]] = {}
-
-    def run(first: Region) -> None:
-        pending = [first]
-        while pending:
-            region = pending[-1]
-            before = [makers[value] for value in region.reads if value in makers]
-            before += [x for new in region.writes if new in updates for x in readers_of.pop(updates[new], ())]
-            if before := [each for each in before if each not in ordered and each is not region]:
-                pending += reversed(before)
-            else:
-                ordered[pending.pop()] = None
-                pending += followers.pop(region, ())
-
-    for region in regions:
-        if region not in late:
-            run(region)
-            continue
-        (new,) = region.writes
-        makers[new] = region
-        for value in region.reads:
-            readers_of.setdefault(value, []).append(region)
-        if new not in next_reader:
-            followers.setdefault(last_reader[updates[new]], []).append(region)
-    return list(ordered)
 
 
 def _with_late_ones_delayed(steps: list[Region]) -> list[Region]:
@@ -107,7 +52,7 @@ def _neighbours(steps: list[Region], position: int) -> Iterator[_Neighbour]:
     """The steps within the window before `position`, nearest first."""
     reads, follows_effects = set(steps[position].reads), steps[position].is_ordered
     read_by_ancestors: set[Value] = set()
-    for index in reversed(range(max(position - _WINDOW, 0), position)):
+    for index in reversed(range(max(position - WINDOW, 0), position)):
         earlier, writes = steps[index], steps[index].writes
         if earlier.is_barrier:
             return
@@ -126,7 +71,7 @@ def _merged(earlier: Region, later: Region, is_delayed: bool) -> tuple[Region, i
     if (
         is_delayed
         and not isinstance(outcome, str)
-        and outcome[1] * _HOLDING_LIMIT < _held(earlier, set(later.reads))
+        and outcome[1] * HOLDING_LIMIT < _held(earlier, set(later.reads))
     ):
         return "the producer's operands would have to be kept for longer"
     return outcome

@@ -5,7 +5,7 @@ One sweep moves steps up to earlier ones. A second does the same from the end, a
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Protocol
 
 from fusionbackend.executors.interface import Region
@@ -31,10 +31,12 @@ class Packer(Protocol):
         """Add `others` to `group`, if one launch can run them all."""
 
 
-def grouped(regions: Sequence[Region], placement: Placement, packer: Packer) -> list[list[Region]]:
+def grouped(
+    regions: Sequence[Region], placement: Placement, needed: Collection[Value], packer: Packer
+) -> list[list[Region]]:
     """Groups of independent steps, in an order that can run."""
-    groups = _Sweep([[region] for region in regions], placement, packer, is_reversed=False).run()
-    return _Sweep(groups[::-1], placement, packer, is_reversed=True).run()[::-1]
+    groups = _Sweep([[region] for region in regions], placement, needed, packer, is_reversed=False).run()
+    return _Sweep(groups[::-1], placement, needed, packer, is_reversed=True).run()[::-1]
 
 
 class _Memory:
@@ -73,12 +75,19 @@ class _Sweep:
     """A buffer is opened by the first group that touches it in the sweep's order, and closed by the last."""
 
     def __init__(
-        self, groups: list[list[Region]], placement: Placement, packer: Packer, is_reversed: bool
+        self,
+        groups: list[list[Region]],
+        placement: Placement,
+        needed: Collection[Value],
+        packer: Packer,
+        is_reversed: bool,
     ) -> None:
         self._groups, self._packer = groups, packer
         # An input and its new value are one memory, so that whatever reads the old one stays ahead.
         home = placement.updates.get
-        self._written = [{home(x, x) for region in group for x in region.writes} for group in groups]
+        self._written = [
+            {home(x, x) for region in group for x in region.writes if x in needed} for group in groups
+        ]
         self._touched = [
             written.union(home(x, x) for region in group for x in region.reads)
             for group, written in zip(groups, self._written)

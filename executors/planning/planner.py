@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.planning.foreign import ForeignExecutor
-from fusionbackend.executors.planning.fusion import fuse, with_updates_delayed
+from fusionbackend.executors.planning.fusion import fuse
 from fusionbackend.executors.planning.nested import NestedExecutor
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.rescue import Replacement, Rescue, as_program
+from fusionbackend.executors.planning.updates import with_updates_delayed
 from fusionbackend.executors.planning.writer import Attempt, FunctionWriter
 from fusionbackend.executors.runtime.plan import LaunchFailed, PassFunction, Plan, RescueFunction
 from fusionbackend.lowering import prims as P

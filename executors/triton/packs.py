@@ -125,5 +125,5 @@ def with_packs(
     packer = _Packer(kernels, needed, processors)
     return [
         Pack({x: packer.members[x] for x in group if isinstance(x, Kernel)}) if len(group) > 1 else group[0]
-        for group in grouped(regions, placement, packer)
+        for group in grouped(regions, placement, needed, packer)
     ]

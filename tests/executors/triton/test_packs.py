@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import random
 import struct
 import types
 
@@ -11,6 +12,7 @@ from harness import kernel_counts, only_graph, peak_bytes
 
 import fusionbackend
 from fusionbackend.compiling import cached_passes
+from fusionbackend.executors.planning import updates
 from fusionbackend.executors.runtime import cuda_driver
 from fusionbackend.executors.triton import packs
 from fusionbackend.executors.triton.codegen import source
@@ -131,6 +133,37 @@ def test_nothing_is_overwritten_that_the_same_launch_reads(triton):
         return product.exp(), product.flip(0, 1).sin(), old
 
     triton.check(work, *tensors(triton, [(64, 8), (2500,), (8, 40)]))
+
+
+STATEMENTS = (
+    lambda a, b: a.mul_(0.5).add_(b.flip(0)),
+    lambda a, b: a.lerp_(b, 0.25),
+    lambda a, b: a.copy_(b.T),
+    lambda a, b: a.sub_(b.mean()),
+    lambda a, b: a[1:3].add_(b[:2] * 1),
+    lambda a, b: a.index_copy_(0, torch.arange(2, device=a.device), b[2:4].sin()),
+    lambda a, b: (a * b).tanh(),
+    lambda a, b: (a @ b).cos(),
+    lambda a, b: a.softmax(0) - b.amax(1),
+)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(x, marks=pytest.mark.long) for x in range(3, 150))])
+def test_random_writes_keep_their_order(triton, monkeypatch, seed):
+    chance = random.Random(seed)
+    script = [
+        (chance.choice(STATEMENTS), *chance.sample(range(8), 2), chance.randrange(8)) for _ in range(16)
+    ]
+
+    def work(*given):
+        named = list(given)
+        for statement, a, b, target in script:
+            if (result := statement(named[a], named[b])).shape == (8, 8) and result is not named[a]:
+                named[target] = result
+        return named
+
+    monkeypatch.setattr(updates, "WINDOW", seed % 3)
+    triton.check(work, *tensors(triton, [(8, 8)] * 8), dynamic=seed % 4 == 1)
 
 
 @pytest.mark.parametrize("keeps", [True, False])
