@@ -113,13 +113,19 @@ def cpu():
 
 @pytest.fixture
 def always(monkeypatch):
-    """Generate every matmul that can be. With few processors, each program takes several tiles."""
+    """Generate every matmul and pack that can be. With few processors, each program takes several tiles."""
     card = TritonExecutor._card
     monkeypatch.setattr(choice, "is_faster", lambda *_: True)
     monkeypatch.setattr(choice, "_LEAST_WEIGHT", 0)
     monkeypatch.setattr(
         TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=2, forms=~choice.Form(0))
     )
+
+
+@pytest.fixture
+def unpacked(monkeypatch):
+    """For counting the kernels that fusion leaves, whether or not the card lets them share launches."""
+    monkeypatch.delattr(TritonExecutor, "pack")
 
 
 @pytest.fixture

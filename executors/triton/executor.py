@@ -148,9 +148,9 @@ class TritonExecutor(Executor):
 
     def pack(self, regions: list[Region], placement: Placement, needed: Collection[Value]) -> list[Region]:
         card = self._card_for(placement.program)
-        return (
-            with_packs(regions, placement, needed, card.processors) if Form.PACKS in card.forms else regions
-        )
+        if Form.PACKS not in card.forms:
+            return regions
+        return with_packs(regions, placement, needed, card.processors)
 
     def compile(self, regions: Sequence[Region], needed: Collection[Value]) -> Mapping[Region, Exception]:
         ours = [region for region in regions if isinstance(region, _Generated)]

@@ -79,7 +79,7 @@ def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
     assert [compiled.name for compiled in only_graph().subgraphs[0].passes] == ["forward", "backward"]
 
 
-def test_kernels_and_saved_bytes_of_a_decoder_layer(triton):
+def test_kernels_and_saved_bytes_of_a_decoder_layer(triton, unpacked):
     def measure(layers):
         torch._dynamo.reset()
         config = DECODER | {"num_hidden_layers": layers, "hidden_size": 128, "use_cache": False}

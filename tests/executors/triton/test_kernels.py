@@ -59,7 +59,7 @@ def test_inputs_that_start_at_odd_addresses(triton):
 
 
 @pytest.mark.parametrize("rows", [6, 130])
-def test_a_norm_is_one_kernel_each_way(triton, rows):
+def test_a_norm_is_one_kernel_each_way(triton, rows, unpacked):
     tensors = [triton.randn(*shape, dtype=torch.bfloat16) for shape in ((rows, 200), (rows, 200), (200,))]
     triton.check_accuracy(rms_norm, *tensors)
     # Backward's second kernel finishes the weight's gradient.
