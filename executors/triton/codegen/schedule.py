@@ -185,7 +185,8 @@ def packed_schedule(body: Body, own: Schedule, is_small: bool) -> Schedule | Non
     levels = {store.value.level for store in body.stores}
     if levels == {0} and own.domain.rows == 1:
         return Schedule(own.domain, 1, 1 if own.domain.columns == 1 else _TILE, PACKED_WARPS)
-    if levels == {1} and own.row_block == 1 and not any(store.address.on_columns for store in body.stores):
+    only_reduces = levels == {1} and not any(store.address.on_columns for store in body.stores)
+    if only_reduces and own.row_block == 1 and own.column_block > 32 * PACKED_WARPS:
         return Schedule(own.domain, 1, 2 * _TILE, PACKED_WARPS, looped=True)
     # Fewer warps take fewer rows.
     height = max(own.row_block * PACKED_WARPS // max(own.warps, PACKED_WARPS), 1)
