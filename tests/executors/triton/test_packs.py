@@ -8,10 +8,11 @@ import types
 
 import pytest
 import torch
-from harness import kernel_counts, only_graph, peak_bytes
+from harness import kernel_counts, only_graph
 
 import fusionbackend
 from fusionbackend.compiling import cached_passes
+from fusionbackend.cudagraphs.parts import size_in_bytes
 from fusionbackend.executors.planning import updates
 from fusionbackend.executors.runtime import cuda_driver
 from fusionbackend.executors.triton import packs
@@ -176,8 +177,12 @@ def test_casts_move_only_where_the_peak_allows(triton, passes, keeps):
         return [x.T @ x, kept[0] @ kept[1], *kept] if keeps else x
 
     given = [triton.randn(2, 512, dtype=torch.float64, grad=False), *tensors(triton, [(512, 512)] * 3)]
-    compiled = triton.compile(work)
-    peak = peak_bytes(lambda: compiled(*given), triton.device)
+    triton.check(work, *given)
+    plan, alive, peak = passes[0].plan, set(), 0
+    for step in plan.steps:
+        alive.update(step.made)
+        peak = max(peak, sum(size_in_bytes(plan.buffers[name]) for name in alive))
+        alive.difference_update(step.released)
     assert kernel_counts() == [1 if keeps else 3]
     assert peak < (11 if keeps else 3) << 20
 
