@@ -7,9 +7,9 @@ from fusionbackend.executors.interface import Region
 from fusionbackend.lowering.ir import Value
 
 # How far back a region looks for a partner. It keeps the work linear, and buffers short-lived.
-_WINDOW = 24
+WINDOW = 24
 # A merge that delays a region may hold this many bytes longer for each byte of traffic that it saves.
-_HOLDING_LIMIT = 16
+HOLDING_LIMIT = 16
 
 
 def _held(region: Region, read_later: set[Value]) -> int:
@@ -52,7 +52,7 @@ def _neighbours(steps: list[Region], position: int) -> Iterator[_Neighbour]:
     """The steps within the window before `position`, nearest first."""
     reads, follows_effects = set(steps[position].reads), steps[position].is_ordered
     read_by_ancestors: set[Value] = set()
-    for index in reversed(range(max(position - _WINDOW, 0), position)):
+    for index in reversed(range(max(position - WINDOW, 0), position)):
         earlier, writes = steps[index], steps[index].writes
         if earlier.is_barrier:
             return
@@ -71,7 +71,7 @@ def _merged(earlier: Region, later: Region, is_delayed: bool) -> tuple[Region, i
     if (
         is_delayed
         and not isinstance(outcome, str)
-        and outcome[1] * _HOLDING_LIMIT < _held(earlier, set(later.reads))
+        and outcome[1] * HOLDING_LIMIT < _held(earlier, set(later.reads))
     ):
         return "the producer's operands would have to be kept for longer"
     return outcome

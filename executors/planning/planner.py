@@ -11,6 +11,7 @@ from fusionbackend.executors.planning.fusion import fuse
 from fusionbackend.executors.planning.nested import NestedExecutor
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.rescue import Replacement, Rescue, as_program
+from fusionbackend.executors.planning.updates import with_updates_delayed
 from fusionbackend.executors.planning.writer import Attempt, FunctionWriter
 from fusionbackend.executors.runtime.plan import LaunchFailed, PassFunction, Plan, RescueFunction
 from fusionbackend.lowering import prims as P
@@ -93,11 +94,14 @@ def compile_pass(
     owners = {node: _owner(node, executors) for node in program.nodes}
     placement = _place(program, input_strides, owners)
     placement.allow_updates(updates or {})
-    regions, refusals = fuse(owners[root].region(root, placement) for root in placement.roots())
+    regions = [owners[root].region(root, placement) for root in placement.roots()]
+    regions, refusals = fuse(with_updates_delayed(regions, placement.updates))
     regions, _ = _live_regions(regions, placement)
     for executor in executors:
         regions = executor.absorb(regions, placement, may_time=tuner is not None)
     regions, needed = _live_regions(regions, placement)
+    for executor in executors:
+        regions = executor.pack(regions, placement, needed)
 
     def by_later_executors(
         region: Region, error: Exception, part: Program, strides: Sequence[Shape | None]

@@ -168,7 +168,7 @@ assert [name.rpartition("::")[2] for name in seen.calls] == ["all_reduce"] * 2 +
 
 
 def accumulated(strategy, compiles):
-    """Two steps of two batches each. The ranks have different rows to skip, and the second has none in one."""
+    """Two steps of two batches each. The ranks skip different rows, and the second once has none."""
     torch.manual_seed(0)
     torch._dynamo.reset()
     fusionbackend.clear_reports()
