@@ -60,8 +60,8 @@ class Listing:
     def _operand(self, node: Node, position: int, rows: Rows) -> Value:
         value, choices = node.inputs[position], self._choices
         if node.prim is P.pick and position == 1:  # An index out of range is an error in any row.
-            choices = P.iota(self._builder, node.inputs[0].shape[node.params["dim"]], value.device)
-            return self._lists.listed(P.gather(choices, self.whole(value)), rows)
+            columns = P.iota(self._builder, node.inputs[0].shape[node.params["dim"]], value.device)
+            return self._lists.listed(P.gather(columns, self.whole(value)), rows)
         has_zeros = value.node in choices.sparse and choices.results.get(value.node) == rows
         if node in choices.sparse and value in choices.carriers and not has_zeros:
             return self._lists.without_repeats(self._on(value, rows), rows)
