@@ -15,11 +15,11 @@ demo: install
 	$(BIN)/python scripts/demo.py
 
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 test-newest: $(NEWEST)/dependencies
 	$(NEWEST)/bin/pip install -q --no-deps --no-build-isolation --force-reinstall .
-	$(NEWEST)/bin/pytest -n auto --maxprocesses 8 -k "not padded-dynamic and not changing_lengths" $(NEWEST_TESTS)
+	$(NEWEST)/bin/pytest -n auto --maxprocesses 8 --dist worksteal -k "not padded-dynamic and not changing_lengths" $(NEWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.compiled_program import Source
 from fusionbackend.runtime.expectations import InputCheck
-from fusionbackend.runtime.needed_rows import chooser_for
+from fusionbackend.runtime.speculation import chooser_for
 from fusionbackend.runtime.stand_ins import with_history_of
 from fusionbackend.runtime.summaries import forget_summaries
 from fusionbackend.splitter import Fallback, Subgraph

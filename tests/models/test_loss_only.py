@@ -56,7 +56,9 @@ def test_after_a_graph_break_the_model_returns_its_logits(cpu):
     assert_of_every_head("stay whole: they are returned, or needed after a graph break")
 
 
-@pytest.mark.parametrize("family", ["qwen2", pytest.param("lora", marks=needs("peft"))])
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen2", marks=pytest.mark.long), pytest.param("lora", marks=needs("peft"))]
+)
 def test_changing_lengths_with_checkpoints_autocast_and_accumulation(triton, family):
     model = zoo.build(family, triton.device, use_cache=False, tie_word_embeddings=True)
     zoo.checkpoint_layers(model)

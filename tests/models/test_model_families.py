@@ -70,7 +70,13 @@ def test_the_family_check_names_one_wrong_small_gradient(cpu, monkeypatch, famil
         test_family(cpu, family, "padded", "static", "autocast")
 
 
-@pytest.mark.parametrize("family", dict.fromkeys(case.values[0] for case in CASES))
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(x, marks=[pytest.mark.long] * (x in ("t5", "vit", "whisper")))
+        for x in dict.fromkeys(case.values[0] for case in CASES)
+    ],
+)
 def test_family_with_checkpoints_and_changing_lengths(native, family):
     model = zoo.build(family, native.device)
     zoo.checkpoint_layers(model)

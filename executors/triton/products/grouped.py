@@ -85,7 +85,7 @@ def _stacked(matrices: Matrix) -> tuple[Matrix, tuple[str, str]] | None:
         return None
     shape: Shape
     # A block that reaches into the next matrix may do so only with columns that are not stored.
-    if step == columns * strides[1]:
+    if step == columns * strides[1] and strides[0] == 1:
         shape, at = (terms, count * columns), ("start", f"group * {columns} + side")
     elif step == terms * strides[0] and exact_quotient(terms, LARGE.depth) is not None:
         shape, at = (count * terms, columns), (f"group * {terms} + start", "side")

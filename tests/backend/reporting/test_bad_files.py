@@ -30,6 +30,7 @@ def full_report():
     failure = fb.FailureReport("cudnn", "attention", "no plan", "source", "repro.py")
     forward = fb.PassReport("forward", [region], [failure], ["why"], without_graph=["why"])
     forward.seconds_by_stage, forward.rewrites = {"fuse": 0.5}, ["what"]
+    forward.rows, forward.skipped_rows = [8], [3]
     fallback = fb.Fallback(fb.Reason.ALIASING, "add_", "why", "a.py", 3)
     check = fb.CheckReport("forward", "fault", "differs", op="sin", repro="repro.py")
     subgraph = fb.SubgraphReport(0, "supported", 2, [fallback], [forward], 8, checks=[check], repros=["r.py"])

@@ -112,7 +112,9 @@ def add_and_normalise(x, residual, weight):
     return h, (weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6))).bfloat16()
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize(
+    "capability", [pytest.param(x, marks=[pytest.mark.long] * (x in (80, 120))) for x in SHARED_KIB]
+)
 def test_the_backward_of_a_wide_norm_fits_each_cards_shared_memory(triton, kernels, kernel_cache, capability):
     for width in (4096, 12288):
         arguments = (
@@ -128,7 +130,14 @@ def test_the_backward_of_a_wide_norm_fits_each_cards_shared_memory(triton, kerne
     assert all(".v4.b32" in text for text in ptx)
 
 
-@pytest.mark.parametrize(("capability", "head"), [(80, 128), (89, 256), (90, 64), (90, 256), (120, 64)])
+@pytest.mark.parametrize(
+    ("capability", "head"),
+    [
+        (89, 256),
+        (90, 256),
+        *(pytest.param(*x, marks=pytest.mark.long) for x in [(80, 128), (90, 64), (120, 64)]),
+    ],
+)
 def test_attention_fits_each_cards_shared_memory(triton, monkeypatch, kernel_cache, capability, head):
     jobs, generate = [], AttentionRegion.generate
 

@@ -68,8 +68,8 @@ def launches(monkeypatch):
     seen = []
     for kind in (launcher.Launcher, launcher.GpuLauncher):
 
-        def launch(self, stream, programs, tensors, *rest, call=kind.__call__):
-            call(self, stream, programs, tensors, *rest)
+        def launch(self, stream, programs, tensors, *rest, call=kind.__call__, **named):
+            call(self, stream, programs, tensors, *rest, **named)
             seen.append((self._name, tensors))
 
         monkeypatch.setattr(kind, "__call__", launch)
@@ -102,7 +102,10 @@ def test_a_large_head_whose_slope_is_infinite_at_zero(triton, sources, offset):
     assert sum(source.count("make_tensor_descriptor") for source in sources) == 8
 
 
-@pytest.mark.parametrize(("processors", "parts"), [(1, 1), (6, 2), (132, 4)])
+@pytest.mark.parametrize(
+    ("processors", "parts"),
+    [pytest.param(1, 1, marks=pytest.mark.long), (6, 2), pytest.param(132, 4, marks=pytest.mark.long)],
+)
 def test_heads_that_share_keys_are_spread_over_programs_if_those_are_few(
     triton, monkeypatch, processors, parts
 ):

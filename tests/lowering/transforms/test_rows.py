@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from harness import assert_as_accurate
 from rows import any_size, assert_same, batch, passes, skipped, step_of, told  # noqa: F401
 
-SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 10)) for seed in range(150)]
+SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (not 3 <= seed < 8)) for seed in range(150)]
 
 
 def model_on(target, *masks, **settings):
