@@ -42,7 +42,8 @@ def print_grouped(name: str, body: Epilogue, processors: int) -> KernelSource:
     (rows, matrices, ends, *_), line, printer.masks_rows = printer.operands, printer.line, True
     terms, count = rows.layout.shape[1], ends.layout.shape[0]
     left = right = None
-    if node.params["picked"] is None and rows.is_describable:
+    # A group may start at any row, and a descriptor's block only at a multiple of 16 bytes.
+    if node.params["picked"] is None and rows.lies_in_rows and rows.is_describable:
         left = printer.described(rows, ("top", "start"), (LARGE.rows, LARGE.depth))
     if node.params["transposed"]:
         matrices = matrices.turned
