@@ -178,9 +178,9 @@ class Options:
     # Time the ways to run each region, and keep the fastest.
     autotune: bool = _switch(_flag, lambda: False)
     # Leave out the rows, such as padding, whose gradients are zero or that no result needs.
-    skip_rows: bool = _switch(_flag, lambda: False)
+    skip_rows: bool = _switch(_flag, lambda: True)
     # Add large gradients into an existing `.grad` in the kernels that make them.
-    add_into_grad: bool = _switch(_flag, lambda: False)
+    add_into_grad: bool = _switch(_flag, lambda: True)
     # Where to write the report.
     report: str | Path | None = _switch(_report_target, lambda: None)
     # A folder for every stage and kernel.

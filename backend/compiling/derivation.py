@@ -85,13 +85,11 @@ class Derivation:
     def row_facts(self, seeded: Sequence[int]) -> tuple[RowFacts | None, bool]:
         """None if backward has no rows to skip. The flag says whether forward's inputs tell which."""
         skipping = self._skipping(seeded)
-        return (
-            (skipping.counter()[1], not skipping.reads_cotangents) if skipping.is_worth_it else (None, False)
-        )
+        return (skipping.counter[1], not skipping.reads_cotangents) if skipping.is_worth_it else (None, False)
 
     def row_counter(self, seeded: Sequence[int], is_early: bool) -> Program:
         """It takes backward's inputs, or if it `is_early`, forward's."""
-        counter, _ = self._skipping(seeded).counter()
+        counter, _ = self._skipping(seeded).counter
         return self.passes.from_inputs(counter) if is_early else counter
 
     def row_obstacles(self, seeded: Sequence[int]) -> list[str]:

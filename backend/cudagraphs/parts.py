@@ -94,6 +94,15 @@ def _allocated_bytes(steps: list[Step], sizes: Counter[str]) -> int:
     return sum(sizes[name] for name in _part(steps).lasting) + max(ends, default=0)
 
 
+def peak_and_rest(parts: Sequence[Part], sizes: Counter[str], alive: int = 0) -> tuple[int, int]:
+    """The most bytes that the parts hold, given those that are `alive` at first, and those that they leave."""
+    peak = alive
+    for part in parts:
+        peak = max(peak, alive + _allocated_bytes(part.steps, sizes))
+        alive += sum(sizes[name] for name in part.lasting) - sum(sizes[name] for name in part.released)
+    return peak, alive
+
+
 def _part(steps: list[Step]) -> Part:
     made = {name: None for step in steps for name in step.made}
     released = {name for step in steps for name in step.released}

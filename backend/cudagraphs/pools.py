@@ -32,7 +32,14 @@ def _destroy(holder: list[torch.cuda.MemPool], device: int) -> None:
     torch_internals.release_pool(device, pool_id)
 
 
-class Pool:
+class Source:
+    """Where memory comes from. This one is the allocator's default pool."""
+
+    def call_if_room(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
+
+class Pool(Source):
     def __init__(self, device: int, lend: bool = True) -> None:
         """With `lend`, the rest of the program may use the pool's free memory once all other is taken."""
         self._device = device

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from fusionbackend.cudagraphs.capture import Graph
+from fusionbackend.cudagraphs.homes import Places
 from fusionbackend.cudagraphs.parts import Part, lay_out_temporaries, size_in_bytes
-from fusionbackend.cudagraphs.pools import Pool
+from fusionbackend.cudagraphs.pools import Source
 from fusionbackend.executors.runtime.plan import PassFunction, Plan, load_source, no_rescue
 from fusionbackend.lowering.symbolic.sizes import evaluate, evaluate_shape
 from fusionbackend.lowering.torch_internals import empty_on_current_gpu, untracked_view
@@ -105,12 +106,10 @@ class Recordings:
         self._misses_in_a_row = 0
         self._is_warm = False
 
-    def run(
-        self, buffers: dict[str, Any], pool: Pool, results_pool: Pool, stream: int, may_replay: bool
-    ) -> None:
+    def run(self, buffers: dict[str, Any], places: Places, stream: int, may_replay: bool) -> None:
         if self._results:
-            buffers.update(results_pool.call_if_room(_allocate, self._results))
-        workspace = pool.call_if_room(self._allocate_others, buffers)
+            buffers.update(places.results.call_if_room(_allocate, self._results))
+        workspace = places.temporaries.call_if_room(self._allocate_others, buffers)
         graph = None
         if may_replay and not self._obstacle:
             tensors = map(buffers.__getitem__, self._keyed)
@@ -121,7 +120,7 @@ class Recordings:
             self._report.graph_replays += 1
             self._misses_in_a_row = 0
         else:
-            self._run_directly(buffers, workspace, pool)
+            self._run_directly(buffers, workspace, places.temporaries)
         for name in self._part.released:
             del buffers[name]
 
@@ -141,7 +140,7 @@ class Recordings:
             *self._sizes,
         ]
 
-    def _run_directly(self, buffers: dict[str, Any], workspace: torch.Tensor, pool: Pool) -> None:
+    def _run_directly(self, buffers: dict[str, Any], workspace: torch.Tensor, pool: Source) -> None:
         def run() -> Sequence[Any]:
             return self._functions.direct(self._arguments(buffers, workspace))
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from fusionbackend.cudagraphs import pools
-from fusionbackend.cudagraphs.parts import Part, cut
+from fusionbackend.cudagraphs.homes import Homes
+from fusionbackend.cudagraphs.parts import Part, cut, peak_and_rest, size_in_bytes
 from fusionbackend.cudagraphs.recordings import PartFunctions, Recordings
 from fusionbackend.executors.runtime.plan import (
     PassFunction,
@@ -66,6 +68,8 @@ class Replayer:
         self._result_count = result_count
         self._recordings: dict[Sizes, list[Recordings]] = {}
         self._recent: deque[Sizes] = deque(maxlen=4 * _MOST_SIZES)
+        # For each set of sizes, the bytes that forward leaves in the arena.
+        self._left: dict[Sizes, int] = {}
         self._staged: list[int] | None = None
         self._unmoved: dict[int, int] = {}
         self._broken: str | None = None
@@ -94,31 +98,53 @@ class Replayer:
                 return None
         if not self._always and self._launches < _FEWEST_LAUNCHES:
             return "it has too few launches to gain"
-        if sizes and self._recent.count(sizes) < 2:
-            self._recent.append(sizes)
+        self._recent.append(sizes)
+        # Calls with graphs and calls without cannot share memory, so `auto` decides for all sizes at once.
+        is_ragged = not self._always and len(set(self._recent)) > _MOST_SIZES
+        if sizes and (self._recent.count(sizes) < 3 or is_ragged):
             return "its sizes have not recurred"
-        if not self._always and self._gpu_time(sizes) > self._launches * _HOST_PICOSECONDS:
+        if not self._always and self._usual_time(sizes) > self._launches * _HOST_PICOSECONDS:
             return "the host keeps ahead of the GPU"
         if len(self._recordings) == _MOST_SIZES:
             return f"{_MOST_SIZES} other sets of sizes have graphs already"
         return None
 
+    def _usual_time(self, sizes: Sizes) -> float:
+        return statistics.fmean(map(self._gpu_time, self._recent)) if sizes else self._gpu_time(sizes)
+
     def _start(self, sizes: Sizes) -> str | None:
         if not pools.has_caching_allocator():
             return self._break("torch's caching allocator is not in use")
         try:
-            # Results and gradients outlive a step, so each kind would move the others' addresses.
-            self._pool = pools.shared(self._device, "activations")
-            self._results_pool = pools.shared(self._device, "gradients" if self._leader else "results")
+            homes = self._homes
         except RuntimeError as error:
             return self._break(f"they are not available: {error}")
         named = dict(zip(self._plan.symbols, sizes))
         results = {buffer for _, buffer in self._plan.outputs[: self._result_count]}
+        homes.expect(*self._arena_bytes(sizes, results))
         self._recordings[sizes] = [
             Recordings(self._plan, part, functions, named, results, self._report, self._note)
             for part, functions in self._parts
         ]
         return None
+
+    @functools.cached_property
+    def _homes(self) -> Homes:
+        return self._leader._homes if self._leader else Homes(self._device)
+
+    def _arena_bytes(self, sizes: Sizes, results: Collection[str]) -> tuple[int, int]:
+        """The most that the step holds in this pass, with its gradients and without them."""
+        plan, leader, parts = self._plan, self._leader, [part for part, _ in self._parts]
+        named, foreign = dict(zip(plan.symbols, sizes)), {plan.inputs[i] for i in self._foreign_inputs}
+        own = Counter(
+            {x: evaluate(size_in_bytes(plan.buffers[x]), named) for x in plan.buffers.keys() - foreign}
+        )
+        inner = Counter({name: size for name, size in own.items() if name not in results})
+        if leader is None:
+            peak, self._left[sizes] = peak_and_rest(parts, inner)
+            return peak, peak
+        saved = leader._left[sizes[: len(leader._plan.symbols)]]
+        return peak_and_rest(parts, own, saved)[0], peak_and_rest(parts, inner, saved)[0]
 
     def _break(self, why: str) -> str:
         self._broken = why
@@ -155,20 +181,24 @@ class Replayer:
     def _by_parts(self, arguments: list[Any], sizes: Sizes, parts: Sequence[Recordings]) -> list[Any]:
         names, finish = self._outputs
         buffers = dict(zip(self._plan.inputs, arguments))
-        originals = self._stage(arguments, buffers)
+        places = self._homes.for_backward() if self._leader else self._homes.for_forward(sizes)
+        originals = self._stage(arguments, buffers, places.temporaries)
         arguments.clear()
         stream = torch_internals.current_raw_stream(self._device)
         for part in parts:
-            part.run(buffers, self._pool, self._results_pool, stream, may_replay=self._broken is None)
+            part.run(buffers, places, stream, may_replay=self._broken is None)
         buffers.update(originals)
         outputs = finish([*map(buffers.__getitem__, names), *sizes])
+        if self._leader:
+            self._homes.note_gradients(outputs)
+            return outputs
         # Users collect losses, and each one that stayed in the pool would move the next step's results.
-        for position, result in enumerate([] if self._leader else outputs[: self._result_count]):
+        for position, result in enumerate(outputs[: self._result_count]):
             if result.numel() == 1 and self._plan.outputs[position][1] not in self._plan.inputs:
                 outputs[position] = result.clone()
         return outputs
 
-    def _stage(self, arguments: list[Any], buffers: dict[str, Any]) -> dict[str, Any]:
+    def _stage(self, arguments: list[Any], buffers: dict[str, Any], pool: pools.Source) -> dict[str, Any]:
         """Replace the small inputs that may move by copies, and return them."""
         if self._staged is None:
             small = [i for i in self._foreign_inputs if self._may_move(i, arguments[i])]
@@ -180,7 +210,7 @@ class Replayer:
         originals = {self._plan.inputs[i]: arguments[i] for i in self._staged if i not in self._unmoved}
         if originals:
             sources = list(originals.values())
-            copies = self._pool.call_if_room(_empty_like_each, sources)
+            copies = pool.call_if_room(_empty_like_each, sources)
             torch_internals.copy_each(copies, sources)
             buffers.update(zip(originals, copies))
         return originals

@@ -29,6 +29,7 @@ from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import densified
 from fusionbackend.lowering.transforms.assumptions import Check
 from fusionbackend.reporting.records import SubgraphReport
+from fusionbackend.runtime import growth
 from fusionbackend.runtime.assumptions import CheckSummary, CompiledCheck
 from fusionbackend.runtime.autograd import Differentiable
 from fusionbackend.runtime.backward import Backward, Backwards, EarlyCounts, RowCounters, Variant
@@ -144,7 +145,10 @@ class CompiledProgram:
             summary.check, "", source.border.input_strides, lambda: self._derived().check
         )
         self._mask = summary.mask and self._compile_mask_summary(summary.mask)
-        self._differentiable = None
+        self._differentiable = self._largest = None
+        gpu, symbols = compiled.plan.gpu, lowered.program.symbols
+        if gpu and symbols and summary.saved_bytes >= growth.LEAST_SAVED_BYTES:
+            self._largest = growth.LargestSizes(gpu, len(symbols))
         if summary.differentiable:
             saved = SavedCheck(
                 summary.saved_types,
@@ -175,6 +179,8 @@ class CompiledProgram:
 
     def run_forward(self, arguments: list[Any]) -> Ran:
         """Unknown to autograd."""
+        if self._largest:
+            self._largest.make_room(arguments)
         expected = self._differentiable and self._differentiable.latest
         early = expected.start(arguments) if expected else None
         return self._forward(self._mask.inserted_in(arguments) if self._mask else list(arguments)), early

@@ -60,5 +60,5 @@ class RowChoice:
     def _rounded_up(self, count: int, total: int) -> int:
         """Few different lengths let CUDA graphs be replayed, and the allocator use its blocks again."""
         unit = self._facts.unit
-        step = unit * max(total // (unit * self._facts.steps), 1)
+        step = unit * max(-(-total // (unit * self._facts.steps)), 1)
         return min(count + -count % step, total + -total % unit)

@@ -94,7 +94,7 @@ class _SkippingForward:
 
     def __init__(self, source: Source, skipping: Skipping) -> None:
         self._source, self._skipping = source, skipping
-        counter, facts = skipping.counter()
+        counter, facts = skipping.counter
         derived = Derived(counter, source.border.input_strides)
         given = source.compilation, source.report, source.settings
         compiled = cached_pass(*given, "needed_row_count", source.key, lambda _: derived)

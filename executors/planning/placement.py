@@ -11,7 +11,7 @@ from fusionbackend.executors.planning import layouts
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.matching import Uses, chain_to
+from fusionbackend.lowering.ir.matching import Uses, base_of, chain_to
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import Shape, hint, product
@@ -87,9 +87,7 @@ class Placement:
                 self._require(node.output, self.natural[node.inputs[0]])
             for value in in_memory(node):
                 self._place_operand(value, lambda _: True, any_size=True)
-        for value in program.outputs:
-            if not self._chain_to(value)[0].made_by(P.copy):
-                self._require(value)
+        self._place_outputs()
         self._place_fused_values()
         self._place_copies()
 
@@ -105,15 +103,10 @@ class Placement:
     def _updated_in_turn(self, buffer: Value) -> Iterator[Value]:
         """A buffer, and the earlier sums that a matmul or a scatter continues in it."""
         yield buffer
-        node = buffer.node
-        before = (
-            node.inputs[2:]
-            if node and node.prim is P.matmul
-            else node.inputs[:1]
-            if node and node.prim is P.scatter
-            else ()
-        )
-        for value in before:
+        node = buffer.made_by(P.matmul) or buffer.made_by(P.scatter)
+        if node is None:
+            return
+        for value in node.inputs[2:] if node.prim is P.matmul else node.inputs[:1]:
             if value.made_by(P.matmul) and self._users.is_single(value):
                 yield from self._updated_in_turn(value)
 
@@ -162,6 +155,18 @@ class Placement:
             self.buffers[result] = chosen or self._wanted.get(result) or self.natural[result]
         if not self._is_fused(value.node) and value.node.prim.kind is Kind.VIEW:
             self._place_operand(value.node.inputs[0], lambda _: True)
+
+    def _place_outputs(self) -> None:
+        """A saved value may be a matmul's result in another shape, once a rewrite has moved its cast."""
+        chains = {value: self._chain_to(value) for value in self.program.outputs}
+        sharers = Counter(base_of(value, Kind.VIEW, P.copy) for value in chains)
+        for value, (base, views) in chains.items():
+            is_whole = all(view.prim is P.reshape for view in views) and sharers[base] == 1
+            is_view = (
+                is_whole and base.made_by(P.matmul) and self.buffers[base] == row_major_strides(base.shape)
+            )
+            if not (is_view or base.made_by(P.copy)):
+                self._require(value)
 
     def _place_call(self, node: Node, library: Layouts) -> None:
         for position, operand in enumerate(node.inputs):

@@ -31,8 +31,10 @@ class Copier:
         """The copy of a value, made now with all that it needs if there is none yet."""
         if value not in self.values:
             assert value.node, "an input has no copy"
+            before = self.builder.origin, self.builder.scope
             for node in ancestry([value.node], self.values):
                 self.add(node)
+            self.builder.origin, self.builder.scope = before
         return self.values[value]
 
     def inline(self, program: Program, operands: Sequence[Value]) -> list[Value]:

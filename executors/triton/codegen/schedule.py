@@ -14,6 +14,8 @@ _LONGEST_HELD_ROW = 16384
 _MOST_PARTIAL_SUMS = 16384
 # Elements in an elementwise tile: with four warps, 16 bytes of bfloat16 for each thread.
 _TILE = 1024
+# A thread that takes several rows does the work on its columns once. A division is many instructions.
+_ROWS_TO_SHARE_WORK, _LEAST_FOR_TALL_TILES, _DIVISION = 4, 1 << 22, 10
 # Elements of a reduction that is over too soon for the width of its loads to matter.
 _MOST_UNVECTORISED = 1 << 21
 # How many rows of a strip are being loaded at once.
@@ -145,6 +147,12 @@ def _transposed_share(body: Body) -> float:
     return across / max(across + along, 1)
 
 
+def _repeats_work_on_columns(body: Body) -> bool:
+    """Whether much is the same for all rows, as a batch norm's factors are."""
+    terms = [term for term in reachable(store.value for store in body.stores) if term.on_columns]
+    return sum(_DIVISION if term.op == "div" else 1 for term in terms if not term.on_rows) >= _DIVISION
+
+
 def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     domain = body.domain
     rows, columns = hint(domain.rows), max(hint(domain.columns), 1)
@@ -159,7 +167,10 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
         tile = clamp(power_of_two(rows * columns // processors), 128, _TILE)
         width = column_block_for(columns, tile)
         height = min(tile // width, most_rows)
-        return Schedule(domain, height, width, clamp(height * width // 128, 1, 4), strips=strips)
+        warps = clamp(height * width // 128, 1, 4)
+        if not strips and rows * columns >= _LEAST_FOR_TALL_TILES and _repeats_work_on_columns(body):
+            height = min(height * _ROWS_TO_SHARE_WORK, most_rows)
+        return Schedule(domain, height, width, warps, strips=strips)
 
     width = power_of_two(columns)
     if transposed > 0.5 and not strips:

@@ -34,7 +34,7 @@ class Form(enum.Flag):
 
 
 # By compute capability, the forms that have been timed against the libraries. No other is used on a GPU.
-MEASURED = {(9, 0): Form.DENSE}
+MEASURED = {(9, 0): ~Form(0)}
 # Without tensor cores, more rows than these would take longer than reading the weight.
 _MOST_VECTORS = 4
 # The elements of a weight that is worth a kernel of its own, and of the rows of weights that a program holds.
@@ -43,7 +43,8 @@ _LEAST_WEIGHT, _MOST_HELD = 1 << 16, 1 << 16
 _LEAST_GAIN = 1.03
 # Shorter sums have not been measured.
 _LEAST_DEPTH = 512
-_BYTES_PER_MICROSECOND = 3.1e6
+# For an elementwise kernel, and for a short product that the library adds to a matrix.
+_BYTES_PER_MICROSECOND, _UPDATED_BYTES_PER_MICROSECOND = 3.1e6, 1.7e6
 # For one tile: each term of its sums, and all else.
 _OUR_TERM, _OUR_REST = 0.0113, 0.5
 _LIBRARYS_TERM, _LIBRARYS_REST = 0.0115, 1.7
@@ -105,7 +106,8 @@ def is_faster(body: Epilogue, separate_bytes: int, processors: int) -> bool:
     depth = hint(main.left.layout.shape[1])
     tiles = hint(body.domain.rows * body.domain.columns) / (LARGE.rows * LARGE.columns)
     apart = tiles / processors * (depth * _LIBRARYS_TERM + _LIBRARYS_REST)
-    apart += separate_bytes / _BYTES_PER_MICROSECOND
+    is_update = len(body.nodes) == len(body.products)
+    apart += separate_bytes / (_UPDATED_BYTES_PER_MICROSECOND if is_update else _BYTES_PER_MICROSECOND)
     each = depth * _OUR_TERM + _OUR_REST + _SHORT_PRODUCT * len(short) + _epilogue_time(body)
     return depth >= _LEAST_DEPTH and _rounds(body, processors) * each * _LEAST_GAIN < apart
 

@@ -64,7 +64,7 @@ class Chunk:
             x, weight, *bias = node.inputs
             stored = operand_of(weight, P.permute)
             factor = P.transpose(self._shared(stored)) if stored else self._shared(weight)
-            return (P.matmul(self._matrix(x, rows), factor, *(self._matrix(each, rows) for each in bias)),)
+            return (P.matmul(self._fed(x, rows), factor, *(self._matrix(each, rows) for each in bias)),)
         if prim.kind is Kind.POINTWISE:
             return self._builder.apply(prim, [self._matrix(x, rows) for x in node.inputs], node.params)
         x = self._values[node.inputs[0]]
@@ -103,6 +103,10 @@ class Chunk:
             return self._kept(matrix, rows, _FILL) if source in self._active else matrix
         if shape[1] != 1 and (made := self._remade(value, rows)):
             return made
+        return self._fed(value, rows)
+
+    def _fed(self, value: Value, rows: Rows) -> Value:
+        source, shape = unstretched(value), (self._count, rows.width(value))
         width = rows.width(source)
         feed = Feed(
             source, rows, value.shape if rows.dim is None else P.replaced(value.shape, rows.dim, width)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,8 +32,8 @@ from fusionbackend.lowering.transforms.rows.visibility import BACKWARDS, Visibil
 # an H100 0.4 ms in low precision, skipping some would not repay counting them.
 _ON_GPU, _ON_CPU = (128, 1 << 37), (8, 1 << 22)
 _WIDE_COST = 8
-# A smaller program of fixed sizes may be replayed as CUDA graphs, one for each combination of lengths.
-_MOST_REPLAYED_WORK, _FEW_STEPS, _MANY_STEPS = 1 << 42, 4, 32
+# With fixed sizes and shorter matmuls, a program may be replayed as one CUDA graph for each set of lengths.
+_MOST_REPLAYED_WORK, _FEW_STEPS, _MANY_STEPS = 1 << 35, 4, 32
 # Each needs a few small kernels.
 _MOST_SETS = 6
 # What the lengths of the lists are called, in forward and in backward.
@@ -87,10 +88,11 @@ class Skipping(Choices):
         )
 
     def _flags(self, builder: Builder) -> tuple[Copier, Flags]:
-        copies = Copier(builder, keeps_origins=False)
+        copies = Copier(builder)
         copies.add_inputs(self.program.inputs)
         return copies, Flags(copies, Visibility(self.program, self.early))
 
+    @functools.cached_property
     def counter(self) -> tuple[Program, RowFacts]:
         """It takes the program's inputs, and counts the rows of each set."""
         builder, roots = Builder(values_only=True), self.roots
@@ -101,14 +103,15 @@ class Skipping(Choices):
             work[self.root_at(node)] += _work(node)
         shares, is_on_gpu = [work[root] / sum(work.values()) for root in roots], counts.device.type == "cuda"
         totals = [flags.of(root).shape[0] for root in roots]
-        may_replay = is_on_gpu and not self.program.symbols and sum(work.values()) <= _MOST_REPLAYED_WORK
+        usual_work = sum(work.values()) / sum(node.prim in PRODUCTS for node in self.program.nodes)
+        may_replay = is_on_gpu and not self.program.symbols and usual_work <= _MOST_REPLAYED_WORK
         unit, steps = (_ON_GPU if is_on_gpu else _ON_CPU)[0], _FEW_STEPS if may_replay else _MANY_STEPS
         facts = RowFacts(totals, shares, unit, steps, is_on_gpu)
         return builder.finish([counts], self.program.symbols), facts
 
     def rewritten(self) -> Program:
         """After the program's own sizes it takes the length of each list, in units."""
-        builder, roots, (_, facts) = Builder(values_only=self.program.values_only), self.roots, self.counter()
+        builder, roots, (_, facts) = Builder(values_only=self.program.values_only), self.roots, self.counter
         names = [f"{self.stem}{index}" for index in range(len(roots))]
         likely = (max(hint(total) // (2 * facts.unit), 2) for total in facts.totals)
         lengths = {root: facts.unit * symbol(name, n, 1) for root, name, n in zip(roots, names, likely)}

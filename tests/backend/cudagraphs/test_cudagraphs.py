@@ -408,3 +408,38 @@ def test_reserved_memory_comes_back_with_each_model():
         torch.cuda.empty_cache()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= reserved[0] + (4 << 20)
+
+
+def wide_layers():
+    return torch.nn.Sequential(
+        *(m for _ in range(12) for m in (torch.nn.Linear(3072, 3072), torch.nn.Tanh()))
+    )
+
+
+def reserved_over_peak(steps):
+    """Of what the steps add, once the compiler and the libraries have had the first ones."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
+    for number, _ in enumerate(steps):
+        if number == 3:
+            torch.cuda.reset_peak_memory_stats()
+    return (torch.cuda.max_memory_reserved() - before[0]) / (torch.cuda.max_memory_allocated() - before[1])
+
+
+def wide_steps(lengths, **options):
+    model = wide_layers().cuda()
+    compiled = GPU.compile(lambda x: model(x).square().mean(), **options)
+    for length in lengths:
+        model.zero_grad()
+        yield compiled(torch.ones(length, 3072, device="cuda")).backward()
+
+
+def test_gradients_take_the_memory_of_the_activations():
+    assert reserved_over_peak(wide_steps([2304] * 8, cudagraphs="on")) < 1.3
+    assert all(replays for _, replays in counts())
+
+
+def test_longer_batches_do_not_add_to_the_memory_of_shorter_ones():
+    lengths = [4000, 5000, 3000, 6000, 7000, 3500, 7100, 8000, 5500]
+    assert reserved_over_peak(wide_steps(lengths, dynamic=True, cudagraphs="off")) < 1.3

@@ -68,7 +68,9 @@ def test_held_gradients_are_the_ones_that_change(target):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
 def test_low_precision_needs_no_copy_back(triton, monkeypatch, precision):
-    model, batches, finish = Tied().to(triton.device), triton.randint(0, 40, 3, 6), accumulation.finish_adding
+    # The errors of a few elements would differ too much by chance.
+    model, finish = Tied(width=48).to(triton.device), accumulation.finish_adding
+    batches = triton.randint(0, 40, 3, 6)
     model = model.bfloat16() if precision == "bfloat16" else model
 
     def in_place(sums, earlier):

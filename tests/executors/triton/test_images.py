@@ -30,11 +30,19 @@ def pools(rng, rank):
     steps, paddings = [rng.randint(1, 3) for _ in widths], [rng.randint(0, width // 2) for width in widths]
     maximum, mean = (F.max_pool2d, F.avg_pool2d) if rank == 2 else (F.max_pool3d, F.avg_pool3d)
     rounds_up, how = rng.random() < 0.5, (rng.random() < 0.5, rng.choice([None, None, 3]))
+
+    def means(x):
+        if not (x.is_cuda and rank == 2 and any(paddings)):
+            return mean(x, widths, steps, paddings, rounds_up, *how)
+        # Torch's gradient for channels-last images leaves the padding out, so eager gets another layout.
+        x = x if torch.compiler.is_compiling() else x.contiguous()
+        return mean(x, widths, steps, paddings, rounds_up, *how).contiguous()
+
     return lambda x: (
         *maximum(
             x.floor() + x - x.detach(), widths, steps, paddings, ceil_mode=rounds_up, return_indices=True
         ),
-        mean(x, widths, steps, paddings, rounds_up, *how),
+        means(x),
     )
 
 

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from harness import assert_as_accurate
 from rows import any_size, assert_same, batch, passes, skipped, step_of, told  # noqa: F401
 
+from fusionbackend.lowering.recording import attention_choice
+
 SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (not 3 <= seed < 8)) for seed in range(150)]
 
 
@@ -45,6 +47,18 @@ def test_padding_is_skipped_in_every_layer(cpu, side, returns_logits, most):
     assert matmul_work(cpu.compile(step), model, inputs) < most * matmul_work(step, model, inputs)
     padding = 1 - inputs[1].double().mean().item()
     assert min(skipped()) == pytest.approx(padding, abs=0.03)
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+def test_a_boolean_mask_that_torch_makes_finite_still_hides(cpu, monkeypatch, returns_logits):
+    def as_for_cudnn(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, torch.where(mask, 0.0, q.new_full((), -65504.0)))
+
+    monkeypatch.setattr(attention_choice, "attend", as_for_cudnn)
+    model, inputs = rows.Model("causal", "causal").bfloat16(), batch(cpu, random.Random(0), "right", 6, 16)
+    rows.results(cpu.compile(step_of(model, "labels", returns_logits)), model, inputs)
+    assert min(skipped()) > 0.4
+    assert any(each.name.endswith("mask_check") for each in passes())
 
 
 @pytest.mark.parametrize("returns_logits", [True, False])
