@@ -116,6 +116,7 @@ def always(monkeypatch):
     """Generate every matmul and pack that can be. With few processors, each program takes several tiles."""
     card = TritonExecutor._card
     monkeypatch.setattr(choice, "is_faster", lambda *_: True)
+    monkeypatch.setattr(choice, "tile_time", lambda body: (bool(body.later), body.tile.at_once))
     monkeypatch.setattr(choice, "_LEAST_WEIGHT", 0)
     monkeypatch.setattr(
         TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=2, forms=~choice.Form(0))
@@ -136,3 +137,9 @@ def extensions_undone():
     for table, content in zip(tables, before):
         table.clear()
         table.update(content)
+
+
+@pytest.fixture
+def read_back(always, monkeypatch):
+    """Of the two ways to run an epilogue, take that which reads the tile back, wherever it can be."""
+    monkeypatch.setattr(choice, "tile_time", lambda body: not body.later)

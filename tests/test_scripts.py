@@ -37,6 +37,14 @@ def test_benchmark_checks_and_times(tmp_path):
     assert {"step_ms", "first_step_s"} <= eager.keys() & ours.keys()
 
 
+@pytest.mark.long
+def test_a_fine_tune_by_trainer_has_eagers_losses(tmp_path):
+    work = ["--backends", "eager", "fusionbackend", "--tiny", "--steps", "6"]
+    assert "ms a step" in run("trainer.py", *work, "--json", tmp_path / "rows.json")
+    eager, ours = json.loads((tmp_path / "rows.json").read_text())
+    assert ours["losses"] == pytest.approx(eager["losses"], rel=2e-3) and len(ours["losses"]) == 6
+
+
 def test_benchmark_check_sees_one_wrong_gradient_among_many():
     right = [torch.ones(100), torch.full((2,), 0.5), torch.ones(100)]
     assert worst_error_ratio(right, right, right) == 0

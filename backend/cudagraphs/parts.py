@@ -95,7 +95,7 @@ def _allocated_bytes(steps: list[Step], sizes: Counter[str]) -> int:
 
 
 def peak_and_rest(parts: Sequence[Part], sizes: Counter[str], alive: int = 0) -> tuple[int, int]:
-    """The most bytes that the parts hold, given those that are `alive` at first, and those that they leave."""
+    """The most bytes that the parts hold, and those that they leave. `alive` are held at first."""
     peak = alive
     for part in parts:
         peak = max(peak, alive + _allocated_bytes(part.steps, sizes))

@@ -15,6 +15,7 @@ from fusionbackend.compiling.derivation import Derivation, derive
 from fusionbackend.compiling.missed_paths import Miss, missed_paths
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import Executor
+from fusionbackend.executors.runtime import growth
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.passes import Border
 from fusionbackend.lowering.autodiff.saving import draws
@@ -29,7 +30,6 @@ from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.symbolic.strides import densified
 from fusionbackend.lowering.transforms.assumptions import Check
 from fusionbackend.reporting.records import SubgraphReport
-from fusionbackend.runtime import growth
 from fusionbackend.runtime.assumptions import CheckSummary, CompiledCheck
 from fusionbackend.runtime.autograd import Differentiable
 from fusionbackend.runtime.backward import Backward, Backwards, EarlyCounts, RowCounters, Variant

@@ -153,7 +153,7 @@ class TritonExecutor(Executor):
     def _is_faster_joined(self, processors: int, may_time: bool, joined: ProductKernel, last: Region) -> bool:
         if not (may_time and competition.can_be_timed(joined)):
             return by_costs(processors, joined, last)
-        work = Attempt(joined, [store.buffer for store in joined.body.stores])
+        work = Attempt(joined, joined.stored)
         together, apart = (_Decided(self.cache, joins) for joins in (True, False))
         times = [competition.time_with(each, apart, work, joined.placement) for each in (together, apart)]
         return times[0] * LEAST_GAIN < times[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from fusionbackend.executors.interface import Executor, Region, name_after_ops
@@ -11,12 +12,13 @@ from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.triton.codegen import schedule as tuning
 from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain
-from fusionbackend.executors.triton.codegen.loops import write_kernel
+from fusionbackend.executors.triton.codegen.loops import write_kernel, write_pieces
 from fusionbackend.executors.triton.codegen.packed import Member
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.launch.launcher import Launcher
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
+from fusionbackend.lowering.symbolic.arithmetic import floor_div
 from fusionbackend.lowering.symbolic.sizes import Size, hint
 
 
@@ -110,6 +112,9 @@ class Kernel(Region):
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         """Schedule the kernel and write its source. It stores only the `needed` buffers."""
+        if edges := self._cuts(needed):
+            self._generate_by_pieces(edges, needed)
+            return
         body, schedule = self._scheduled(needed, processors)
         if schedule.looped:
             body = self._body(body.domain, needed, looped=True)
@@ -118,10 +123,30 @@ class Kernel(Region):
         self.generated = self.variant(schedule)
         self._overwritable = {} if schedule.strips else body.overwritable()
 
+    def _cuts(self, needed: Collection[Value]) -> list[int]:
+        is_plain = not self.fixed_domain and self.roots[0].prim is not P.scatter
+        return (
+            tuning.cuts_of(self._body(self.domain, needed))
+            if is_plain and tuning.suits_pieces(self.domain)
+            else []
+        )
+
+    def _generate_by_pieces(self, edges: Sequence[int], needed: Collection[Value]) -> None:
+        domain = Domain(floor_div(self.domain.columns, edges[-1]), edges[-1])
+        pieces = {span[0]: self._body(domain, needed, span=span) for span in itertools.pairwise(edges)}
+        schedule = tuning.schedule_for_pieces(domain, edges)
+        self.variant = functools.partial(write_pieces, self.name, pieces)
+        self.schedules = [
+            schedule,
+            *(x for x in tuning.neighbours(schedule) if x.column_block <= schedule.column_block),
+        ]
+        self.generated = self.variant(schedule)
+        self._overwritable = self._body(domain, needed).overwritable()
+
     def as_member(self, needed: Collection[Value], processors: int, is_small: bool) -> Member | None:
         """Its source as a branch of a pack, if it can be one without running slower."""
         body, own = self._scheduled(needed, processors)
-        if not (schedule := tuning.packed_schedule(body, own, is_small)):
+        if self._cuts(needed) or not (schedule := tuning.packed_schedule(body, own, is_small)):
             return None
         return Member(self._body(body.domain, needed, looped=True) if schedule.looped else body, schedule)
 
@@ -134,11 +159,19 @@ class Kernel(Region):
         )
         return body, tuning.choose_schedule(body, strips, processors)
 
-    def _body(self, domain: Domain, needed: Collection[Value], looped: bool = False) -> Body:
-        if len(self.members) == 1 and not looped:  # Fusion has built this one already.
+    def _body(
+        self,
+        domain: Domain,
+        needed: Collection[Value],
+        looped: bool = False,
+        span: tuple[int, int] | None = None,
+    ) -> Body:
+        if len(self.members) == 1 and not (looped or span):  # Fusion has built this one already.
             body = copy.copy(self.members[0].alone_in(domain))
         else:
             body = Body(self.placement, domain, looped)
+            if span:
+                body.narrow_to(*span)
             for root in self.roots:
                 body.add_root(root)
         body.stores = [store for store in body.stores if store.buffer in needed]

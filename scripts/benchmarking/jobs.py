@@ -26,7 +26,7 @@ class Job:
 
 
 _NO_CACHE = {"use_cache": False}
-_LLAMA_8L = decoder(2048, 8192, 8, 32, 8, 128256, tied=True) | _NO_CACHE
+LLAMA_8L = decoder(2048, 8192, 8, 32, 8, 128256, tied=True) | _NO_CACHE
 _LLAMA_8B = Model("llama", decoder(4096, 14336, 4, 32, 8, 32000, tied=False) | _NO_CACHE, 2, 4096)
 _MOE = _NO_CACHE | {
     "hidden_size": 2048,
@@ -51,7 +51,7 @@ _GEMMA = _NO_CACHE | {
 }
 
 
-def _lengths(rng: random.Random, count: int, longest: int) -> list[int]:
+def row_lengths(rng: random.Random, count: int, longest: int) -> list[int]:
     """Log-normal, as the lengths of instruction data are."""
     drawn = (int(rng.lognormvariate(0, 0.6) * longest / 3) for _ in range(count))
     return [max(longest // 32, min(longest, length)) for length in drawn]
@@ -59,20 +59,20 @@ def _lengths(rng: random.Random, count: int, longest: int) -> list[int]:
 
 def _positions(tokens: int, longest: int) -> Tensor:
     """Each token's position within its document."""
-    lengths = _lengths(random.Random(0), 256, longest)
+    lengths = row_lengths(random.Random(0), 256, longest)
     return torch.cat([torch.arange(length) for length in lengths])[:tokens].to(DEVICE)
 
 
 def _sft(tiny: bool, lora: bool = False, checkpointing: bool = False, loss_only: bool = False) -> Problem:
     """Four micro-batches, each padded to its longest row. The first 40% of a row has no labels."""
-    model, _ = Model("llama", _LLAMA_8L, 1, 8, checkpointing=checkpointing).build(tiny)
+    model, _ = Model("llama", LLAMA_8L, 1, 8, checkpointing=checkpointing).build(tiny)
     if lora:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
     rng, batches = random.Random(0), []
     for _ in range(4):
-        lengths = torch.tensor(_lengths(rng, 8, 32 if tiny else 1024), device=DEVICE)[:, None]
+        lengths = torch.tensor(row_lengths(rng, 8, 32 if tiny else 1024), device=DEVICE)[:, None]
         places = torch.arange(int(lengths.max()), device=DEVICE)
         ids = torch.randint(model.config.vocab_size, (8, len(places)), device=DEVICE)
         labels = ids.masked_fill((places >= lengths) | (places < 0.4 * lengths), -100)
@@ -82,7 +82,7 @@ def _sft(tiny: bool, lora: bool = False, checkpointing: bool = False, loss_only:
 
 def _packed(tiny: bool) -> Problem:
     """Documents in one row, told apart by `position_ids`, as from TRL's padding-free collator."""
-    model, batch = Model("llama", _LLAMA_8L, 1, 8192).build(tiny)
+    model, batch = Model("llama", LLAMA_8L, 1, 8192).build(tiny)
     ids = batch["input_ids"]
     positions = _positions(ids.shape[1], 8 if tiny else 2048).expand_as(ids)
     labels = ids.masked_fill(positions == 0, -100)
@@ -163,10 +163,10 @@ def _adamw(tiny: bool) -> Problem:
     return AdamW(list(Model("gpt2", {}, 1, 8, mixed=True).build(tiny)[0].parameters()))
 
 
-def _decode(tiny: bool) -> Problem:
+def _decode(tiny: bool, batch: int = 1) -> Problem:
     model = Model("llama", LLAMA_1B, 1, 8).build(tiny)[0].eval().requires_grad_(False)
     filled = 16 if tiny else 1024
-    return Decode(model, torch.randint(model.config.vocab_size, (1, filled), device=DEVICE), 2 * filled)
+    return Decode(model, torch.randint(model.config.vocab_size, (batch, filled), device=DEVICE), 2 * filled)
 
 
 def _by_layer(tiny: bool, cache: bool = True) -> Problem:
@@ -204,4 +204,5 @@ JOBS = {
     "resnet": Job(partial(_classifier, "resnet50", _TINY_RESNET), packages=("timm",)),
     "adamw": Job(_adamw),
     "decode": Job(_decode),
+    "decode-8": Job(partial(_decode, batch=8)),
 }

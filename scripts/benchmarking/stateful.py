@@ -56,7 +56,7 @@ class AdamW(Problem):
 
 
 class Decode(Problem):
-    """One token for one sequence, after `prompt` has gone into a static cache of `capacity` tokens."""
+    """One token for each sequence, after `prompt` has gone into a static cache of `capacity` tokens."""
 
     def __init__(self, model: Any, prompt: Tensor, capacity: int) -> None:
         from transformers import StaticCache

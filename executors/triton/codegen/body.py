@@ -69,6 +69,10 @@ class Body(Values):
         self._row = 0 if domain.rows == 1 else index_symbol(ROW, domain.rows)
         self._column = 0 if domain.columns == 1 else index_symbol(COLUMN, domain.columns)
 
+    def narrow_to(self, start: int, end: int) -> None:
+        """Take these columns alone, which the column's coordinate then counts from their start."""
+        self._column = index_symbol(COLUMN, end - start) + start
+
     def add_root(self, root: Node) -> None:
         """Compute a root's buffers. Later roots read them from registers, so must use its coordinates."""
         self.nodes[root] = None

@@ -1,6 +1,6 @@
 """The loops of kernels over rows and columns: tiles, passes along a row, and strips down the columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -67,6 +67,18 @@ class LoopPrinter(ExpressionPrinter):
         else:
             self._start_columns(column_start)
             self._store_all(self.body.stores)
+
+    def print_pieces(self, pieces: Mapping[int, Body]) -> None:
+        """Each is the body for the columns from its key up to the next."""
+        schedule = self.schedule
+        self.start_program()
+        self._start_rows(f"program // {schedule.column_tiles} * {schedule.row_block}")
+        self.line(f"side = program % {schedule.column_tiles} * {schedule.column_block}")
+        for position, (start, body) in enumerate(list(pieces.items())[::-1]):
+            with self.block(f"{'elif' if position else 'if'} side >= {start}" if start else "else"):
+                self.body, self.terms = body, body.terms
+                self._start_columns(f"(side - {start})")
+                self._store_all(body.stores)
 
     def _print_strip(self, strip: str, column_start: str) -> None:
         schedule, stores = self.schedule, self.body.stores
@@ -200,3 +212,10 @@ def write_kernel(name: str, body: Body, schedule: Schedule) -> KernelSource:
     printer.print()
     stages = STRIP_STAGES if schedule.strips else None
     return printer.source(name, schedule.programs, body.extents, schedule.warps, schedule.vectorised, stages)
+
+
+def write_pieces(name: str, pieces: Mapping[int, Body], schedule: Schedule) -> KernelSource:
+    printer = LoopPrinter(pieces[0], schedule)
+    printer.print_pieces(pieces)
+    extents = {size: None for body in pieces.values() for size in body.extents}
+    return printer.source(name, schedule.programs, extents, schedule.warps, schedule.vectorised, None)

@@ -1,5 +1,6 @@
 """The Triton executor's heuristics: which kernels to merge and how to tile one. None affects results."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,8 @@ _MOST_PARTIAL_SUMS = 16384
 _TILE = 1024
 # A thread that takes several rows does the work on its columns once. A division is many instructions.
 _ROWS_TO_SHARE_WORK, _LEAST_FOR_TALL_TILES, _DIVISION = 4, 1 << 22, 10
+# A cat of so many elements is computed piece by piece, if those are few and a multiple of this many columns.
+_LEAST_FOR_PIECES, _MOST_PIECES, _NARROWEST_PIECE = 1 << 22, 4, 128
 # Elements of a reduction that is over too soon for the width of its loads to matter.
 _MOST_UNVECTORISED = 1 << 21
 # How many rows of a strip are being loaded at once.
@@ -128,6 +131,34 @@ def elementwise_domain(flat: Body) -> Domain:
         if rows is not None and likely >= 16 and -likely % column_block_for(likely, _TILE) <= likely // 3:
             return Domain(rows, columns)
     return flat.domain
+
+
+def suits_pieces(flat: Domain) -> bool:
+    return hint(flat.columns) >= _LEAST_FOR_PIECES
+
+
+def cuts_of(flat: Body) -> list[int]:
+    """Where the pieces of a cat start in a row, and its length, if a tile can keep within one piece.
+
+    A program then computes that piece alone, where it would otherwise compute all and choose.
+    """
+    cuts: dict[int, set[int]] = {}
+    for term in reachable(store.value for store in flat.stores):
+        outer = as_atom(term.data[0]) if term.op in ("below", "at_least") else None
+        if outer and outer.op == "%" and (inner := as_atom(outer.args[0])):
+            index, unit = inner.args if inner.op == "//" else (outer.args[0], 1)
+            sizes = (unit, outer.args[1], term.data[1])
+            if (atom := as_atom(index)) and atom.text == COLUMN and all(isinstance(x, int) for x in sizes):
+                cuts.setdefault(hint(unit * outer.args[1]), set()).add(hint(unit * term.data[1]))
+    length = max(cuts, default=0)
+    edges = sorted({0, length, *(cut for cut in cuts.get(length, ()) if 0 < cut < length)})
+    fits = 2 < len(edges) <= _MOST_PIECES + 1 and not math.gcd(*edges) % _NARROWEST_PIECE
+    return edges if fits and exact_quotient(flat.domain.columns, length) is not None else []
+
+
+def schedule_for_pieces(domain: Domain, edges: Sequence[int]) -> Schedule:
+    width = math.gcd(*edges, _TILE)
+    return Schedule(domain, _TILE // width, width, warps=4)
 
 
 def _indices_of(term: Term) -> Sequence[Size]:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 import torch
 
+from fusionbackend.executors.torch.padding import ALIGNED_LENGTH
+from fusionbackend.executors.triton.codegen.body import Store
 from fusionbackend.executors.triton.codegen.schedule import can_hold_row
 from fusionbackend.executors.triton.codegen.terms import COLUMN, reachable
 from fusionbackend.executors.triton.products.epilogue import Epilogue
@@ -50,6 +52,9 @@ _OUR_TERM, _OUR_REST = 0.0113, 0.5
 _LIBRARYS_TERM, _LIBRARYS_REST = 0.0115, 1.7
 # For one tile's epilogue: each byte of an element, each instruction, and the masks of a ragged edge.
 _LOADED_BYTE, _STORED_BYTE, _INSTRUCTION, _MASKS = 1.0, 0.5, 0.12, 2.0
+# For two programs on a processor: how much longer products take, and the share that no epilogue overlaps.
+_PAIRED_PRODUCTS, _UNHIDDEN = 1.28, 0.6
+_MOST_PAIRED_TERMS = 1024
 # For the short product of one tile.
 _SHORT_PRODUCT = 2.0
 _SINGLE_INSTRUCTIONS = (
@@ -98,41 +103,59 @@ def can_share_vectors(matmuls: Sequence[Node]) -> bool:
 
 def is_faster(body: Epilogue, separate_bytes: int, processors: int) -> bool:
     """`separate_bytes` are those that its last part would move as a step of its own."""
-    main, *short = body.products
-    if (
-        form_of(body) is Form.FEW_ROWS
-    ):  # It saves a launch, and reading the weight takes the rest of the time.
+    main = body.products[0]
+    # It saves a launch, and reading the weight takes the rest of the time.
+    if form_of(body) is Form.FEW_ROWS:
         return hint(main.node.inputs[1].numel) >= _LEAST_WEIGHT
     depth = hint(main.left.layout.shape[1])
     tiles = hint(body.domain.rows * body.domain.columns) / (LARGE.rows * LARGE.columns)
     apart = tiles / processors * (depth * _LIBRARYS_TERM + _LIBRARYS_REST)
     is_update = len(body.nodes) == len(body.products)
     apart += separate_bytes / (_UPDATED_BYTES_PER_MICROSECOND if is_update else _BYTES_PER_MICROSECOND)
-    each = depth * _OUR_TERM + _OUR_REST + _SHORT_PRODUCT * len(short) + _epilogue_time(body)
-    return depth >= _LEAST_DEPTH and _rounds(body, processors) * each * _LEAST_GAIN < apart
+    return depth >= _LEAST_DEPTH and _rounds(body, processors) * tile_time(body) * _LEAST_GAIN < apart
+
+
+def tile_time(body: Epilogue) -> float:
+    """For as many elements as a large tile has."""
+    # Triton does not pipeline the joined loops over tiles and steps if they hold an assertion.
+    if not body.later and any(term.op == "checked" for term in reachable(x.value for x in body.stores)):
+        return math.inf
+    main, *short = body.products
+    products = hint(main.left.layout.shape[1]) * _OUR_TERM + _OUR_REST + _SHORT_PRODUCT * len(short)
+    is_ragged = any(exact_quotient(*pair) is None for pair in zip((body.domain.rows, body.width), body.tile))
+    work = _work_time(body.stores) + is_ragged * _MASKS
+    work += _work_time(body.later) * body.segments.of_work / body.segments.of_product
+    if body.tile.at_once == 1:
+        return products + work
+    if hint(main.left.layout.shape[1]) > _MOST_PAIRED_TERMS:
+        return math.inf
+    return max(products * _PAIRED_PRODUCTS, products * _UNHIDDEN + work)
 
 
 def _rounds(body: Epilogue, processors: int) -> float:
     """Where sizes change, the last round is half idle on average."""
-    tiles = ceil_div(body.domain.rows, LARGE.rows) * ceil_div(body.domain.columns, LARGE.columns)
-    return -(-tiles // processors) if isinstance(tiles, int) else max(hint(tiles) / processors + 0.5, 1)
+    tiles = ceil_div(body.domain.rows, body.tile.rows) * ceil_div(body.width, body.tile.columns)
+    programs = processors * body.tile.at_once
+    rounds = -(-tiles // programs) if isinstance(tiles, int) else max(hint(tiles) / programs + 0.5, 1)
+    return rounds * body.segments.of_product
 
 
-def _epilogue_time(body: Epilogue) -> float:
-    terms = [x for x in reachable(store.value for store in body.stores) if x.on_rows and x.on_columns]
+def _work_time(stores: Sequence[Store]) -> float:
+    terms = [x for x in reachable(store.value for store in stores) if x.on_rows and x.on_columns]
     loads = [term for term in terms if term.op == "load"]
-    if not all(map(_runs_along_rows, [*(x.data[1] for x in loads), *(x.offset for x in body.stores)])):
+    if not all(map(_runs_along_rows, [*(x.data[1] for x in loads), *(x.offset for x in stores)])):
         return math.inf
-    loaded = sum(term.dtype.itemsize for term in loads)
-    stored = sum(store.value.dtype.itemsize for store in body.stores)
-    is_ragged = any(exact_quotient(*pair) is None for pair in zip(body.domain, LARGE))
+    # A guard leaves out about half.
+    loaded = sum(term.dtype.itemsize / (2 if term.data[2] else 1) for term in loads)
+    stored = sum(store.value.dtype.itemsize for store in stores if store.mode == "store")
     work = _INSTRUCTION * sum(_INSTRUCTIONS.get(term.op, _MOST_INSTRUCTIONS) for term in terms)
-    return loaded * _LOADED_BYTE + stored * _STORED_BYTE + work + is_ragged * _MASKS
+    return loaded * _LOADED_BYTE + stored * _STORED_BYTE + work
 
 
 def _runs_along_rows(offset: Size) -> bool:
-    """Any other access would not be vectorised."""
+    """Any other access would not be vectorised. It may start again at each head."""
     steps = {
         atom: step for atom, step in linear_form(offset)[0].items() if COLUMN in symbols_of(of_atom(atom))
     }
-    return [(atom.op, step) for atom, step in steps.items()] == [("symbol", 1)]
+    is_aligned = all(x.op == "symbol" or exact_quotient(x.args[1], ALIGNED_LENGTH) is not None for x in steps)
+    return is_aligned and [step for atom, step in steps.items() if atom.op != "//"] == [1]

@@ -1,82 +1,82 @@
 """The kernels of grouped products. Where a factor's rows are picked from a table, its loads pick them."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 
 from fusionbackend.executors.interface import Executor
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.codegen.body import Body, Domain
 from fusionbackend.executors.triton.codegen.source import KernelSource
-from fusionbackend.executors.triton.codegen.terms import ROW
 from fusionbackend.executors.triton.products.epilogue import Epilogue
 from fusionbackend.executors.triton.products.matrices import Matrix
+from fusionbackend.executors.triton.products.persistent import TilePrinter
 from fusionbackend.executors.triton.products.skeleton import Skeleton, SkeletonPrinter
-from fusionbackend.executors.triton.products.tiles import LARGE, PARTS, PICKING_IN_STEPS
-from fusionbackend.lowering import prims as P
+from fusionbackend.executors.triton.products.tiles import LARGE, PICKING_IN_STEPS
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, minimum
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient
 from fusionbackend.lowering.symbolic.sizes import Shape
 
 
-class _GroupedPrinter(SkeletonPrinter):
-    def __init__(self, body: Body, node: Node) -> None:
-        picks_in_steps = node.prim is P.listed_outer and node.params["picked"] is not None
-        super().__init__(body, PICKING_IN_STEPS if picks_in_steps else LARGE)
-        self.node, self.operands = node, [Matrix.of(value, body.placement) for value in node.inputs]
+class _Lists:
+    """Reads the lists among the operands of a grouped product."""
 
-    def listed(self, position: int, *at: str) -> str:
-        return f"tl.load({self.pointers_to(self.operands[position], at)}).to(INDEX)"
+    def __init__(self, printer: SkeletonPrinter, node: Node) -> None:
+        self._printer, self._picked = printer, node.params["picked"]
+        self.operands = [Matrix.of(value, printer.body.placement) for value in node.inputs]
+
+    def entry(self, position: int, *at: str) -> str:
+        return f"tl.load({self._printer.pointers_to(self.operands[position], at)}).to(INDEX)"
 
     def rows_of(self, side: int, rows: str, inside: str) -> tuple[str, str]:
         """Where a factor has these rows, and which of them to load."""
-        if self.node.params["picked"] != side:
+        if self._picked != side:
             return rows, inside
-        places = self.fresh(f"tl.load({self.pointers_to(self.operands[-1], [rows])}, {inside}, -1).to(INDEX)")
+        pointers = self._printer.pointers_to(self.operands[-1], [rows])
+        places = self._printer.fresh(f"tl.load({pointers}, {inside}, -1).to(INDEX)")
         return places, f"({places} >= 0)"
 
 
 def print_grouped(name: str, body: Epilogue, processors: int) -> KernelSource:
     """A program goes through its share of the listed tiles. The rows of no group get sums of zero."""
-    node, columns = body.products[0].node, body.domain.columns
-    printer, across = _GroupedPrinter(body, node), ceil_div(columns, LARGE.columns)
-    (rows, matrices, ends, *_), line, printer.masks_rows = printer.operands, printer.line, True
+    node, columns, printer = body.products[0].node, body.domain.columns, TilePrinter(body)
+    lists, line, printer.masks_rows = _Lists(printer, node), printer.line, True
+    rows, matrices, ends, *_ = lists.operands
     terms, count = rows.layout.shape[1], ends.layout.shape[0]
-    left = right = None
+    (height, width, depth, *_), left, right = body.tile, None, None
     # A group may start at any row, and a descriptor's block only at a multiple of 16 bytes.
     if node.params["picked"] is None and rows.lies_in_rows and rows.is_describable:
-        left = printer.described(rows, ("top", "start"), (LARGE.rows, LARGE.depth))
+        left = printer.described(rows, ("top", "start"), (height, depth))
     if node.params["transposed"]:
         matrices = matrices.turned
     if stacked := _stacked(matrices):
-        right = printer.described(*stacked, (LARGE.depth, LARGE.columns))
+        right = printer.described(*stacked, (depth, width))
 
-    def start_tile() -> None:
+    def listed_tile() -> contextlib.AbstractContextManager[None]:
         for position, fact in enumerate(("group", "top", "end")):
-            line(f"{fact} = {printer.listed(4, '(tile // across)', str(position))}")
-        line(f"side = tile % across * {LARGE.columns}")
-        printer.start_rows("top", "end")
-        printer.start_sums()
+            line(f"{fact} = {lists.entry(4, '(tile // across)', str(position))}")
+        return printer.tile_at("tile % across")
 
-    line(f"program, across = tl.program_id(0).to(INDEX), {printer.index(across)}")
-    line(f"grouped = {printer.listed(3, printer.grouped(count - 1))} * across")
-    with printer.block("for tile in tl.range(program, grouped, tl.num_programs(0), flatten=True)"):
-        start_tile()
-        places, is_loaded = printer.rows_of(0, ROW, "row_mask")
-        side = printer.span("side", LARGE.columns, axis=1)
-        with printer.loop(f"range(0, {printer.index(terms)}, {LARGE.depth})"):
-            along, down = (printer.span("start", LARGE.depth, axis) for axis in (1, 0))
-            inside = [is_loaded, *printer.below(along, terms, LARGE.depth)]
+    line(f"first, across = tl.program_id(0).to(INDEX), {printer.index(printer.across)}")
+    line(f"grouped = {lists.entry(3, printer.grouped(count - 1))} * across")
+    with printer.tiles_up_to("grouped"), listed_tile():
+        own, side = printer.span("top", height, axis=0), printer.span("side", width, axis=1)
+        places, is_loaded = lists.rows_of(0, own, printer.fresh(f"{own} < end"))
+        with printer.loop(f"range(0, {printer.index(terms)}, {depth})"):
+            along, down = (printer.span("start", depth, axis) for axis in (1, 0))
+            inside = [is_loaded, *printer.below(along, terms, depth)]
             left = left or printer.loaded(rows, (places, along), inside)
-            inside = [*printer.below(down, terms, LARGE.depth), *printer.below(side, columns, LARGE.columns)]
+            inside = [*printer.below(down, terms, depth)]
+            printer.note_alignment(columns)
+            inside += [f"({side} < {printer.index(columns)})"] * printer.masks_columns
             right = right or printer.loaded(matrices, ("group", down, side), inside)
             line(f"whole = fb.dot_onto({left}, {right}, whole)")
-        printer.print_epilogue(PARTS)
-    if any(store.buffer is not node.output for store in body.stores):
-        last = f"{printer.listed(3, printer.grouped(count))} * across"
-        with printer.block(f"for tile in range(grouped + program, {last}, tl.num_programs(0))"):
-            start_tile()
-            printer.print_epilogue(PARTS)
-    return printer.finished(name, minimum(node.inputs[4].shape[0] * across, processors))
+    if any(store.buffer is not node.output for store in (*body.stores, *body.later)):
+        line("first += grouped")
+        last = f"{lists.entry(3, printer.grouped(count))} * across"
+        with printer.tiles_up_to(last, is_multiplied=False), listed_tile():
+            pass
+    return printer.spread_over(name, node.inputs[4].shape[0] * printer.across, processors)
 
 
 def _stacked(matrices: Matrix) -> tuple[Matrix, tuple[str, str]] | None:
@@ -104,23 +104,23 @@ class OuterKernel(Skeleton):
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         (node,), sizes = self.roots, self.body.domain
-        printer, (down, across) = _GroupedPrinter(self.body, node), map(ceil_div, sizes, LARGE)
-        line = printer.line
+        printer = SkeletonPrinter(self.body, LARGE if node.params["picked"] is None else PICKING_IN_STEPS)
+        lists, line, (down, across) = _Lists(printer, node), printer.line, map(ceil_div, sizes, LARGE)
         line(f"down, across = {printer.index(down)}, {printer.index(across)}")
         line("program = tl.program_id(0).to(INDEX)")
         line("group = program // across // down")
-        line(f"first = {printer.listed(3, 'group')}")
+        line(f"first = {lists.entry(3, 'group')}")
         starts: Sequence[str] = (
             f"program // across % down * {LARGE.rows}",
             f"program % across * {LARGE.columns}",
         )
-        line(f"end = first + {printer.listed(4, 'group')}")
+        line(f"end = first + {lists.entry(4, 'group')}")
         columns = [printer.span(start, count, axis=1) for start, count in zip(starts, LARGE)]
         printer.start_sums()
         with printer.loop(f"range(first, end, {LARGE.depth})"):
             rows, blocks = printer.span("start", LARGE.depth, axis=0), []
-            for side, matrix in enumerate(printer.operands[:2]):
-                places, is_loaded = printer.rows_of(side, rows, f"({rows} < end)")
+            for side, matrix in enumerate(lists.operands[:2]):
+                places, is_loaded = lists.rows_of(side, rows, f"({rows} < end)")
                 inside = [is_loaded, *printer.below(columns[side], sizes[side], LARGE[side])]
                 blocks.append(printer.loaded(matrix, (places, columns[side]), inside))
             line(f"whole = fb.dot_onto({blocks[0]}.T, {blocks[1]}, whole)")

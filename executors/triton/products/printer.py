@@ -4,17 +4,18 @@ from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import ROW
 from fusionbackend.executors.triton.products import tiles
 from fusionbackend.executors.triton.products.epilogue import SUMS, Epilogue
+from fusionbackend.executors.triton.products.persistent import TilePrinter
 from fusionbackend.executors.triton.products.skeleton import SkeletonPrinter
-from fusionbackend.executors.triton.products.tiles import BAND, LARGE, PARTS
-from fusionbackend.lowering.symbolic.arithmetic import ceil_div, minimum
+from fusionbackend.executors.triton.products.tiles import BAND, PARTS
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div
 from fusionbackend.lowering.symbolic.sizes import hint
 
 
 def print_persistent(name: str, body: Epilogue, processors: int) -> KernelSource:
     """A program goes through its share of the tiles, and finishes each by the epilogue."""
-    printer, (product, *short), (rows, columns) = SkeletonPrinter(body, LARGE), body.products, body.domain
-    (height, width, depth, *_), line = LARGE, printer.line
-    down, across = ceil_div(rows, height), ceil_div(columns, width)
+    printer, (product, *short), rows = TilePrinter(body), body.products, body.domain.rows
+    (height, width, depth, *_), line = body.tile, printer.line
+    down, across = ceil_div(rows, height), printer.across
     left = printer.described(product.left, ("top", "start"), (height, depth))
     right = printer.described(product.right, ("start", "side"), (depth, width))
     in_each_part = []
@@ -25,22 +26,17 @@ def print_persistent(name: str, body: Epilogue, processors: int) -> KernelSource
         short_right = printer.described(update.right, at, (terms, width // PARTS))
         in_each_part.append(f"{SUMS[1]} = fb.dot(short_left, {short_right})")
     line(f"down, across = {printer.index(down)}, {printer.index(across)}")
-    # As one loop, the first loads of a tile start before the epilogue of the one before.
-    with printer.block(
-        "for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True)"
-    ):
+    line(f"first, end = tl.program_id(0), {printer.index(rows)}")
+    with printer.tiles_up_to("down * across"):
         line(f"band = tile // ({BAND} * across) * {BAND}")
         line(f"height = tl.minimum(down - band, {BAND})")
         line(f"top = (band + tile % height) * {height}")
-        line(f"side = tile % ({BAND} * across) // height * {width}")
-        printer.start_sums()
-        with printer.loop(f"range(0, {printer.index(product.left.layout.shape[1])}, {depth})"):
-            line(f"whole = fb.dot_onto({left}, {right}, whole)")
-        if short:
-            line(f"short_left = {short_left}")
-        printer.start_rows("top", printer.index(rows))
-        printer.print_epilogue(PARTS, in_each_part)
-    return printer.finished(name, minimum(down * across, processors))
+        with printer.tile_at(f"tile % ({BAND} * across) // height", in_each_part):
+            with printer.loop(f"range(0, {printer.index(product.left.layout.shape[1])}, {depth})"):
+                line(f"whole = fb.dot_onto({left}, {right}, whole)")
+            if short:
+                line(f"short_left = {short_left}")
+    return printer.spread_over(name, down * across, processors)
 
 
 def print_few_rows(name: str, body: Epilogue, processors: int) -> KernelSource:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,11 +15,12 @@ from fusionbackend.executors.triton.codegen.body import Domain
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.products import choice
 from fusionbackend.executors.triton.products.choice import Form
-from fusionbackend.executors.triton.products.epilogue import Epilogue
+from fusionbackend.executors.triton.products.epilogue import Epilogue, ReadBackEpilogue
 from fusionbackend.executors.triton.products.grouped import print_grouped
 from fusionbackend.executors.triton.products.matrices import Product
 from fusionbackend.executors.triton.products.printer import print_few_rows, print_persistent
 from fusionbackend.executors.triton.products.skeleton import Skeleton, reads_of
+from fusionbackend.executors.triton.products.tiles import FEW_ROWS, PAIRED
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
@@ -35,17 +37,18 @@ class ProductKernel(Skeleton):
 
     def __init__(self, executor: Executor, body: Epilogue, kernel: Kernel | None) -> None:
         stem = "grouped_matmul" if choice.form_of(body) is Form.GROUPED else "matmul"
-        name = (
-            stem
-            + "_low_rank" * (len(body.products) - 1)
-            + (kernel.name if kernel else "").removeprefix("fused")
-        )
+        stem += "_low_rank" * (len(body.products) - 1) + "_read_back" * bool(body.later)
+        name = stem + (kernel.name if kernel else "").removeprefix("fused")
         super().__init__(executor, name, _parts(body.products, kernel), body)
 
     @staticmethod
     def grouped(executor: Executor, node: Node, placement: Placement) -> ProductKernel:
         body = Epilogue(placement, Domain(*node.output.shape), [Product.of(node, placement)], [])
         return ProductKernel(executor, body, None)
+
+    @property
+    def stored(self) -> list[Value]:
+        return [x.buffer for x in (*self.body.stores, *self.body.later) if x.buffer not in self.body.homes]
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         printers = {Form.GROUPED: print_grouped, Form.FEW_ROWS: print_few_rows}
@@ -70,20 +73,28 @@ def with_products(
     steps: list[Region] = []
     for region in regions:
         steps.append(region)
-        if isinstance(region, Kernel) and not region.fixed_domain and region.roots[0].prim is not P.scatter:
+        if isinstance(region, Kernel) and _takes_each_element_alone(region):
             kernel, short, furthest = region, [], _FURTHEST
         elif _is_plain_matmul(region) and choice.is_short_update(region.roots[0]):
             kernel, short, furthest = None, [Product.of(region.roots[0], placement)], _FURTHEST_FOR_SHORT
         else:
             continue
         for distance, products in _products_that_can_wait(steps, placement, furthest):
-            body = _epilogue([*products, *short], kernel, placement, readers)
-            joined = ProductKernel(executor, body, kernel) if body and choice.form_of(body) in forms else None
+            bodies = _epilogues([*products, *short], kernel, placement, readers)
+            body = min((x for x in bodies if choice.form_of(x) in forms), key=choice.tile_time, default=None)
+            joined = body and ProductKernel(executor, body, kernel)
             if joined and is_faster(joined, region):
                 steps[-1] = joined
                 del steps[-distance]
                 break
     return steps
+
+
+def _takes_each_element_alone(kernel: Kernel) -> bool:
+    """Apart from sums down its columns."""
+    return all(
+        x.node.prim is not P.scatter and (not x.domain or x.node.prim is P.strip_sums) for x in kernel.members
+    )
 
 
 def _parts(products: Sequence[Product], kernel: Kernel | None) -> list[Node | Region]:
@@ -113,21 +124,41 @@ def _products_that_can_wait(
         read_since.update(step.reads)
 
 
-def _epilogue(
+def _epilogues(
     products: Sequence[Product], kernel: Kernel | None, placement: Placement, readers: Counter[Value]
-) -> Epilogue | None:
+) -> Iterator[Epilogue]:
+    """The ways in which one kernel can do all this."""
     main, *short = products
     if len(short) > 1 or (short and not _continues(main, short[0])):
-        return None
+        return
     inside = Counter(x for part in _parts(products, kernel) for x in reads_of(part, placement))
     may_trim = main.node.prim is P.matmul and all(readers[x.out.buffer] == 1 for x in products)
-    for domain in _domains(main, kernel.domain.columns if kernel else main.node.output.numel, may_trim):
-        body = Epilogue(placement, domain, products, kernel.roots if kernel else [])
-        body.stores = [x for x in body.stores if readers[x.buffer] > inside[x.buffer]]
+    count, roots = (kernel.members[0].count, kernel.roots) if kernel else (main.node.output.numel, [])
+    domains = () if kernel and kernel.fixed_domain else _domains(main, count, may_trim)
+    bodies = [Epilogue(placement, domain, products, roots) for domain in domains]
+    # The factors of a short product would not fit beside those of two programs.
+    if kernel and not short and (columns := _columns_of_work(main, kernel)):
+        bodies.append(ReadBackEpilogue(placement, products, roots, columns))
+    for body in bodies:
+        body.keep(lambda buffer: readers[buffer] > inside[buffer])
         takes_any_strides = choice.form_of(body) in (Form.GROUPED, Form.FEW_ROWS)
         if body.is_local and (takes_any_strides or all(x.is_describable for x in products)):
-            return body
-    return None
+            yield body
+            if choice.form_of(body) is Form.DENSE and not body.later:
+                paired = copy.copy(body)
+                paired.tile = PAIRED
+                yield paired
+
+
+def _columns_of_work(product: Product, kernel: Kernel) -> Size | None:
+    """How wide a kernel is over the product's rows, if that is as wide, or half or twice as wide."""
+    rows, columns = product.out.layout.shape
+    if kernel.fixed_domain not in (None, (rows, columns)) or (isinstance(rows, int) and rows <= FEW_ROWS):
+        return None
+    # A descriptor's block starts at a multiple of 16 bytes.
+    can_be_cut = isinstance(columns, int) and not columns % (2 * ALIGNED_LENGTH)
+    widths = [columns, *([hint(columns) // 2, 2 * columns] if can_be_cut else [])]
+    return next((width for width in widths if rows * width == kernel.members[0].count), None)
 
 
 def _continues(main: Product, short: Product) -> bool:
@@ -149,6 +180,6 @@ def _domains(product: Product, count: Size, may_trim: bool) -> Iterator[Domain]:
 
 def _bytes_apart(last: Region, body: Epilogue) -> int:
     """Those that the last part would move as a step of its own."""
-    stored = (store.buffer for store in body.stores if store.buffer in last.writes)
-    reach = hint(body.domain.rows * body.domain.columns)
+    stored = (store.buffer for store in (*body.stores, *body.later) if store.buffer in last.writes)
+    reach = hint(body.domain.rows * body.width) * max(body.segments)
     return sum(min(x.likely_bytes, reach * x.dtype.itemsize) for x in (*last.reads, *stored))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from fusionbackend.executors.interface import Executor, Region
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
-from fusionbackend.executors.triton.codegen.body import Body
+from fusionbackend.executors.triton.codegen.body import Body, Store
 from fusionbackend.executors.triton.codegen.expressions import ExpressionPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import COLUMN, ROW, reachable
@@ -62,13 +62,14 @@ class SkeletonPrinter(ExpressionPrinter):
         self.body, self.tile = body, tile
 
     def finished(self, name: str, programs: Size) -> KernelSource:
-        return self.source(name, programs, self.body.extents, self.tile.warps, True, self.tile.stages)
+        tile = self.tile
+        return self.source(name, programs, self.body.extents, tile.warps, True, tile.stages, tile.registers)
 
     def start_sums(self, name: str = "whole") -> None:
         self.line(f"{name} = tl.zeros([{self.tile.rows}, {self.tile.columns}], tl.float32)")
 
-    def start_rows(self, top: str, end: str) -> None:
-        self.line(f"{ROW} = {top} + tl.arange(0, {self.tile.rows})[:, None].to(INDEX)")
+    def start_rows(self, top: str, end: str, count: int | None = None) -> None:
+        self.line(f"{ROW} = {top} + tl.arange(0, {count or self.tile.rows})[:, None].to(INDEX)")
         self.line(f"row_mask = {ROW} < {end}")
 
     def described(self, matrix: Matrix, at: tuple[str, ...], block: tuple[int, ...]) -> str:
@@ -108,21 +109,24 @@ class SkeletonPrinter(ExpressionPrinter):
         masking = f", {' & '.join(conditions)}" if conditions else ""
         self.line(f"tl.store({self.pointers_to(matrix, at)}, {value}{masking})")
 
-    def print_epilogue(self, parts: int, in_each_part: Sequence[str] = ()) -> None:
-        """Finish the tile `whole`, whose rows have been started and whose first column is `side`."""
+    def print_epilogue(self, parts: int, in_each_part: Sequence[str] = (), right: str | None = None) -> None:
+        """Finish the tile `whole`, whose rows have been started, from column `side` up to `right`."""
         columns, stores, line = self.body.domain.columns, self.body.stores, self.line
         width = self.tile.columns // parts
         self.note_alignment(columns)
         line(f"parts = fb.parts(whole, {parts})")
         with self.block(f"for part in tl.static_range({parts})"):
             line(f"{COLUMN} = side + part * {width} + tl.arange(0, {width})[None, :].to(INDEX)")
-            line(f"column_mask = {COLUMN} < {self.index(columns)}")
+            line(f"column_mask = {COLUMN} < {right or self.index(columns)}")
             for statement in (f"{SUMS[0]} = parts[part]", *in_each_part):
                 line(statement)
             terms = reachable(store.value for store in stores)
             self.names.update((term, term.data) for term in terms if term.op == "tile")
             self.define(terms)
             for store in stores:
-                self.note_alignment(store.offset)
-                address = self.address(store.buffer, store.offset)
-                line(f"tl.store({address}, {self.names[store.value]}{self.mask_argument(store.address)})")
+                self.print_store(store)
+
+    def print_store(self, store: Store) -> None:
+        self.note_alignment(store.offset)
+        address = self.address(store.buffer, store.offset)
+        self.line(f"tl.store({address}, {self.names[store.value]}{self.mask_argument(store.address)})")

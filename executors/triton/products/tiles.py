@@ -6,6 +6,8 @@ from fusionbackend.executors.triton.codegen.body import Domain
 from fusionbackend.executors.triton.codegen.schedule import Schedule, clamp, column_block_for, power_of_two
 from fusionbackend.lowering.symbolic.sizes import hint
 
+_REGISTERS = 1 << 16
+
 
 class Tile(NamedTuple):
     rows: int
@@ -14,10 +16,18 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    # How many programs share a processor.
+    at_once: int = 1
+
+    @property
+    def registers(self) -> int | None:
+        return _REGISTERS // (32 * self.warps * self.at_once) if self.at_once > 1 else None
 
 
 # Measured on an H100. The other tiles follow from that card's shared memory and registers.
 LARGE = Tile(128, 256, 64, warps=8, stages=3)
+# These multiply more slowly, but one program keeps the tensor cores busy during the other's epilogue.
+PAIRED = LARGE._replace(columns=128, at_once=2)
 # Triton gives half of the stages to loads of indices that change with each step.
 PICKING_IN_STEPS = LARGE._replace(stages=5)
 # The registers cannot hold a whole tile of each operand of the epilogue beside the sums.

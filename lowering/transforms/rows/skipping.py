@@ -30,7 +30,7 @@ from fusionbackend.lowering.transforms.rows.visibility import BACKWARDS, Visibil
 
 # A list's length is a multiple of the first number. With fewer multiplications than the second, which take
 # an H100 0.4 ms in low precision, skipping some would not repay counting them.
-_ON_GPU, _ON_CPU = (128, 1 << 37), (8, 1 << 22)
+_ON_GPU, _ON_CPU = (128, 1 << 37), (8, 1 << 27)
 _WIDE_COST = 8
 # With fixed sizes and shorter matmuls, a program may be replayed as one CUDA graph for each set of lengths.
 _MOST_REPLAYED_WORK, _FEW_STEPS, _MANY_STEPS = 1 << 35, 4, 32

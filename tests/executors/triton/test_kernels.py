@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from harness import kernel_counts
 
+from fusionbackend.executors.triton import kernel
+from fusionbackend.executors.triton.codegen import schedule
 from fusionbackend.lowering.prims.philox import philox_uniform
 
 LOOSE = {"rtol": 1e-3, "atol": 1e-3}
@@ -202,3 +204,21 @@ def test_tensors_on_the_host_mix_with_tensors_on_the_gpu():
 
     gpu = Target("cuda", "triton")
     gpu.check(function, gpu.randn(4, 3), torch.tensor(0.3, requires_grad=True), torch.randn(3))
+
+
+CATS = {
+    "last": lambda a, b: torch.cat([a.exp(), b[:, 0] * 2, a.flip(1)], 1),
+    "middle": lambda a, b: torch.cat([b.sin(), rotate(a[:, None], 2, 3).flatten(1)[:, None]], 1),
+    "pad": lambda a, b: (F.pad(a.exp(), (128, 256), value=3.0), b.flatten(1).cos()[:, :512]),
+}
+
+
+@pytest.mark.parametrize("cat", CATS)
+def test_a_program_computes_one_piece_of_a_large_cat(triton, monkeypatch, cat):
+    written, write = [], kernel.write_pieces
+    monkeypatch.setattr(schedule, "_LEAST_FOR_PIECES", 0)
+    monkeypatch.setattr(kernel, "write_pieces", lambda *given: written.append(given) or write(*given))
+    compiled = triton.compile(CATS[cat], dynamic=None)
+    for rows in (11, 6):
+        triton.check(CATS[cat], triton.randn(rows, 128), triton.randn(rows, 4, 128), compiled=compiled)
+    assert len(written) >= 2

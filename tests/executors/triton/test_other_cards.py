@@ -163,6 +163,25 @@ def every_form(x, few, weight, down, up, matrices, ends, places):
     return adapted, dense, decoded, F.linear(few[:1], weight), F.grouped_mm(x[places], matrices, offs=ends)
 
 
+@pytest.mark.parametrize("work", ["gate", "picked rows", "column sums"])
+def test_an_epilogue_that_reads_back_leaves_the_loop_pipelined(
+    triton, read_back, monkeypatch, kernel_cache, work
+):
+    def function(a, b, places):
+        z = a @ b
+        return {"gate": F.glu(z), "picked rows": z * b[places], "column sums": z.float().exp().sum(0)}[work]
+
+    jobs, emit = [], Skeleton.emit
+    monkeypatch.setattr(Skeleton, "emit", lambda self, writer: jobs.append(self) or emit(self, writer))
+    a, b = (triton.randn(*shape, dtype=torch.bfloat16, grad=False) for shape in ((70, 512), (512, 32)))
+    triton.compile(function)(a, b, triton.randint(0, 512, 70))
+    (ptx,), _ = compile_for(
+        90, [(x.name, x.generated.code, x.generated.likely_traits()) for x in jobs], kernel_cache
+    )
+    # The loads of the first steps come before the loop.
+    assert "read_back" in jobs[0].name and ptx.count("cp.async.bulk.tensor") >= 6
+
+
 def test_each_generated_matmul_loads_ahead_on_hopper(triton, always, monkeypatch, kernel_cache):
     jobs, emit = {}, Skeleton.emit
 

@@ -38,7 +38,9 @@ STEPS = [
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_shapes_layouts_and_epilogues(triton, always, seed):
+def test_random_shapes_layouts_and_epilogues(triton, always, monkeypatch, seed):
+    if seed % 3 == 2:
+        monkeypatch.setattr(choice, "tile_time", lambda body: (bool(body.later), -body.tile.at_once))
     rng, most = random.Random(seed), 1500 if triton.device == "cuda" else 300
     rows, depth, columns = rng.randint(2, most), rng.randint(2, most // 2), rng.randint(2, most)
     dtype, steps = rng.choice([torch.float16, HALF]), rng.sample(STEPS, rng.randint(1, 3))

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fusionbackend
 from fusionbackend.executors.torch import TorchExecutor, padding
 from fusionbackend.executors.triton.executor import TritonExecutor
+from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.lowering.transforms.heads import chunking, finding
 
 CLASSES, WIDTH = 123, 8
@@ -121,6 +122,21 @@ def test_a_sum_over_rows_gets_its_gradients_in_forward(triton, loss, dtype):
     check(after_head(SUMS[loss]), *head_operands(triton, dtype))
     assert IN_FORWARD in told()
     assert matmuls() == [3, 0]
+
+
+def test_the_chunks_do_not_add_up_the_residual_stream_again(triton):
+    def function(x, weight, head, labels):
+        for _ in range(6):
+            x = x + F.rms_norm(x, (WIDTH,)) @ weight
+        return entropy_of(F.rms_norm(x, (WIDTH,)) @ head, labels)
+
+    weights = (triton.randn(WIDTH, columns) for columns in (WIDTH, CLASSES))
+    generate, read = Kernel.generate, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "generate", lambda self, *x: read.append(self.reads) or generate(self, *x))
+        triton.compile(function)(triton.randn(2, 12, WIDTH), *weights, triton.randint(0, CLASSES, 2, 12))
+    assert IN_FORWARD in told()
+    assert max(sum(x.numel == 24 * WIDTH for x in each) for each in read) <= 2
 
 
 @pytest.mark.parametrize("loss", [*SUMS, *OTHERS])
