@@ -183,6 +183,8 @@ class Options:
     add_into_grad: bool = _switch(_flag, lambda: True)
     # Where to write the report.
     report: str | Path | None = _switch(_report_target, lambda: None)
+    # Time a few steps, and write the report with their profile there.
+    profile: str | Path | None = _switch(_report_target, lambda: None)
     # A folder for every stage and kernel.
     dump: Path | None = _switch(_folder, lambda: None)
     # A folder for compiled passes and kernels.
