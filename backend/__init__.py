@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fusionbackend.reporting.records import Finding as Finding
     from fusionbackend.reporting.records import GraphReport as GraphReport
     from fusionbackend.reporting.records import PassReport as PassReport
+    from fusionbackend.reporting.records import Profile as Profile
     from fusionbackend.reporting.records import RegionReport as RegionReport
     from fusionbackend.reporting.records import SubgraphReport as SubgraphReport
     from fusionbackend.splitter import Fallback as Fallback
@@ -35,6 +36,7 @@ _HOMES = {
         "Finding",
         "GraphReport",
         "PassReport",
+        "Profile",
         "RegionReport",
         "SubgraphReport",
     ],

@@ -28,7 +28,7 @@ def likely_picoseconds(node: Node) -> float:
 
 
 def arithmetic_picoseconds(node: Node) -> Size:
-    if (products := _products(node)) == 0:
+    if (products := products_of(node)) == 0:
         return 0
     is_narrow = node.inputs[0].dtype in LOW_PRECISION
     return floor_div(
@@ -36,7 +36,7 @@ def arithmetic_picoseconds(node: Node) -> Size:
     )
 
 
-def _products(node: Node) -> Size:
+def products_of(node: Node) -> Size:
     if node.prim is P.matmul:
         return node.output.numel * node.inputs[0].shape[-1]
     if node.prim is P.write_rows:

@@ -12,7 +12,7 @@ from fusionbackend.errors import FusionBackendError
 from fusionbackend.reporting.findings import summarise
 from fusionbackend.reporting.page import page
 from fusionbackend.reporting.reading import parse, read, read_field
-from fusionbackend.reporting.records import Finding, FrameReport, GraphReport, Summary, WaitReport
+from fusionbackend.reporting.records import Finding, FrameReport, GraphReport, Profile, Summary, WaitReport
 from fusionbackend.reporting.text import describe_frames, one_line
 from fusionbackend.splitter import Fallback
 
@@ -36,6 +36,7 @@ class Report:
     graphs: list[GraphReport]
     frames: list[FrameReport] = field(default_factory=list)
     waits: list[WaitReport] = field(default_factory=list)
+    profile: Profile | None = None
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -50,7 +51,8 @@ class Report:
         return self.summary.findings
 
     def __str__(self) -> str:
-        return "\n\n".join([str(self.summary), *describe_frames(self.graphs, self.frames)])
+        profile = [str(self.profile)] if self.profile else []
+        return "\n\n".join([str(self.summary), *profile, *describe_frames(self.graphs, self.frames)])
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -59,6 +61,7 @@ class Report:
             "graphs": [graph.to_dict() for graph in self.graphs],
             "frames": list(map(asdict, self.frames)),
             "waits": list(map(asdict, self.waits)),
+            "profile": self.profile and asdict(self.profile),
         }
 
     def render(self, suffix: str) -> str:
@@ -69,7 +72,7 @@ class Report:
         if suffix.lower() == ".json":
             return json.dumps(self.to_dict(), indent=2) + "\n"
         is_page = suffix.lower() == ".html"
-        return (page(self.summary, self.graphs, self.frames) if is_page else str(self)) + "\n"
+        return (page(self.summary, self.profile, self.graphs, self.frames) if is_page else str(self)) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As text, JSON or HTML, by the path's ending."""

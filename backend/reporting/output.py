@@ -1,4 +1,4 @@
-"""Keeps the process's reports, and writes them where the `report` switch says."""
+"""Keeps the process's reports, and writes them where the `report` and `profile` switches say."""
 
 import atexit
 import itertools
@@ -15,12 +15,12 @@ import torch
 
 from fusionbackend.reporting.document import Report, cause_of, suffix_of
 from fusionbackend.reporting.progress import log
-from fusionbackend.reporting.records import FrameReport, GraphReport, WaitReport
+from fusionbackend.reporting.records import FrameReport, GraphReport, Profile, WaitReport
 from fusionbackend.reporting.text import one_line
 
-# A value of the `report` switch.
+# A value of the `report` or `profile` switch.
 Target = str | Path | None
-Record = TypeVar("Record", GraphReport, FrameReport, WaitReport)
+Record = TypeVar("Record", GraphReport, FrameReport, WaitReport, Profile)
 
 _lock = threading.RLock()
 # The file that each target has been written to.
@@ -39,7 +39,8 @@ def _listed(kind: type[Record], wanted: Callable[[Target], bool] = lambda _: Tru
 
 
 def _report(wanted: Callable[[Target], bool]) -> Report:
-    return Report(_listed(GraphReport, wanted), _listed(FrameReport, wanted), _listed(WaitReport, wanted))
+    listed = _listed(GraphReport, wanted), _listed(FrameReport, wanted), _listed(WaitReport, wanted)
+    return Report(*listed, next(iter(_listed(Profile, wanted)), None))
 
 
 def reports() -> list[GraphReport]:
@@ -76,6 +77,18 @@ def publish(target: Target, news: str) -> None:
     if target == "stderr":
         print(news, file=sys.stderr)
     refresh(target)
+
+
+def publish_profile(profile: Profile | None, target: Target, report_target: Target) -> None:
+    """It covers all graphs of the process, and so does its file. It also joins any report."""
+    if profile:
+        keep(profile, report_target)
+        refresh(report_target)
+    report = current_report()
+    if isinstance(target, Path):
+        write_file(_for_this_rank(target), report.render(suffix_of(target)))
+    elif profile:
+        print(report.summary, profile, sep="\n\n", file=sys.stderr)
 
 
 def refresh(target: Target) -> None:

@@ -234,3 +234,49 @@ class WaitReport:
     steps: int = 0
     # The calls of all graphs in those steps.
     graph_calls: int = 0
+
+
+@dataclass
+class KernelTime:
+    """What one line's kernel or library call takes in a step. `graph` is empty if it is not compiled here."""
+
+    name: str
+    # "matmul", "attention", "convolution", "elementwise", "communication", "transfer" or "other".
+    kind: str
+    # "forward", "backward", "optimizer" or "other".
+    phase: str
+    # The file and line at which its graph starts.
+    graph: str
+    place: Place
+    calls: float = 0.0
+    seconds: float = 0.0
+    # All of these are 0 if its work is not known.
+    moved_bytes: float = 0.0
+    flops: float = 0.0
+    # What those would take at the rates of the device's best copy and matmul.
+    seconds_for_bytes: float = 0.0
+    seconds_for_flops: float = 0.0
+
+
+@dataclass
+class SavedMemory:
+    """The bytes of a module's results that backward needs, when the most are held."""
+
+    graph: str
+    module: str
+    size: int
+
+
+@dataclass
+class Profile(Printable):
+    """Its times are for one step, which holds the batches between two updates of the weights."""
+
+    device: str
+    # How many the kernels' times are the mean of.
+    steps: int
+    batches: int
+    step_seconds: float
+    # For the rest of the step, the device runs nothing.
+    busy_seconds: float
+    kernels: list[KernelTime] = field(default_factory=list)
+    saved: list[SavedMemory] = field(default_factory=list)

@@ -1,19 +1,32 @@
 """Reports as text."""
 
 import math
+import os
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fusionbackend.reporting.folding import fold_fallbacks, fold_recompiles, fold_subgraphs, title_of
+from fusionbackend.reporting.folding import (
+    NOT_COMPILED,
+    Share,
+    by_kind,
+    by_module,
+    fold_fallbacks,
+    fold_kernels,
+    fold_recompiles,
+    fold_subgraphs,
+    title_of,
+)
 from fusionbackend.reporting.records import (
     CheckReport,
     FailureReport,
     Finding,
     FrameReport,
     GraphReport,
+    KernelTime,
     PassReport,
     Printable,
+    Profile,
     SubgraphReport,
     Summary,
 )
@@ -21,6 +34,9 @@ from fusionbackend.splitter import Fallback
 
 # A summary gives this many findings in full.
 LEADING_FINDINGS = 5
+LEADING_KERNELS = 20
+SHARE_TITLES = ("ms", "Share", "Forward", "Backward")
+KERNEL_TITLES = ("ms", "Share", "Calls", "GB/s", "TFLOP/s", "Of the limit")
 _NUMBERED = 3 * " "
 
 
@@ -42,6 +58,8 @@ def describe(report: object) -> str:
             return _summary(report)
         case Finding():
             return _finding(report)
+        case Profile():
+            return _profile(report)
         case Fallback():
             return one_line(
                 f"{report.op}{_at(report.file, report.line)}: {report.detail} [{report.reason.value}]"
@@ -141,6 +159,94 @@ def summary_of(report: SubgraphReport) -> str:
     if report.kind == "fallback" and report.fallback_runner != "eager":
         summary += f", run by {report.fallback_runner}"
     return summary + f", saves {mebibytes(report.saved_bytes)} for backward" * bool(report.saved_bytes)
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole > 0 else 0
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.2f}"
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
+
+
+def verdict_of_profile(profile: Profile) -> str:
+    batches = f" of {ratio(profile.batches, profile.steps):.3g} batches" * (profile.batches != profile.steps)
+    idle = profile.step_seconds - profile.busy_seconds
+    rest = "Python takes" if profile.device == "CPU" else "The GPU is idle for"
+    return one_line(
+        f"A step{batches} takes {milliseconds(profile.step_seconds)} ms on the {profile.device}. "
+        f"{rest} {milliseconds(idle)} ms of that ({ratio(idle, profile.step_seconds):.0%})."
+    )
+
+
+def limits_of(profile: Profile) -> str:
+    moved = ratio(
+        *(sum(getattr(x, name) for x in profile.kernels) for name in ("moved_bytes", "seconds_for_bytes"))
+    )
+    flops = max((ratio(each.flops, each.seconds_for_flops) for each in profile.kernels), default=0)
+    rates = [f"{_rate(moved / 1e9)} GB/s for a large copy"] * (moved > 0)
+    rates += [f"{_rate(flops / 1e12)} TFLOP/s for a large matmul"] * (flops > 0)
+    return f"The limits, as measured here: {' and '.join(rates)}." if rates else "No limits are known."
+
+
+def figures_of_share(share: Share, whole: float) -> list[str]:
+    phases = (share.seconds.get(phase, 0) for phase in ("forward", "backward"))
+    times = (milliseconds(seconds) * (seconds > 0) for seconds in phases)
+    return [milliseconds(share.total), f"{ratio(share.total, whole):.1%}", *times]
+
+
+def saved_of(share: Share) -> str:
+    return f"{share.saved / 2**20:,.1f}" * (share.saved > 0)
+
+
+def figures_of_kernel(kernel: KernelTime, whole: float) -> list[str]:
+    least, bound = max((kernel.seconds_for_bytes, "bytes"), (kernel.seconds_for_flops, "FLOPs"))
+    return [
+        milliseconds(kernel.seconds),
+        f"{ratio(kernel.seconds, whole):.1%}",
+        f"{round(kernel.calls, 1):g}",
+        _rate(ratio(kernel.moved_bytes, kernel.seconds) / 1e9) * (kernel.moved_bytes > 0),
+        _rate(ratio(kernel.flops, kernel.seconds) / 1e12) * (kernel.flops > 0),
+        f"{ratio(least, kernel.seconds):.0%} {bound}" * (least > 0),
+    ]
+
+
+def owner_of(kernel: KernelTime) -> str:
+    place = kernel.place
+    line = f"{os.path.basename(place.file)}:{place.line}" * bool(place.file)
+    return one_line(f"{place.module} {line}".strip()) if kernel.graph else NOT_COMPILED
+
+
+def _columns(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The last column has names, which may be long."""
+    lines = [titles, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  ".join([*map(str.rjust, line[:-1], widths), one_line(line[-1])]) for line in lines)
+
+
+def _profile(profile: Profile) -> str:
+    kernels = fold_kernels(profile)
+    whole = sum(each.seconds for each in kernels)
+    kinds = ([*figures_of_share(each, whole), each.name] for each in by_kind(profile))
+    modules = (
+        [*figures_of_share(each, whole), saved_of(each), "  " * each.depth + each.name]
+        for each in by_module(profile)
+    )
+    longest = (
+        [*figures_of_kernel(each, whole), f"{each.name} ({each.phase}), {owner_of(each)}"]
+        for each in kernels[:LEADING_KERNELS]
+    )
+    parts = [
+        _columns([*SHARE_TITLES, "Kind of kernel"], kinds),
+        _columns([*SHARE_TITLES, "Saved MiB", "Module"], modules),
+        _columns([*KERNEL_TITLES, "Kernel"], longest),
+        limits_of(profile),
+    ]
+    return _nested(f"fusionbackend profile: {verdict_of_profile(profile)}", (f"\n{part}" for part in parts))
 
 
 def _at(file: str, line: int) -> str:

@@ -1,4 +1,4 @@
-"""What surrounds each call of a graph. With no switch set, that is an addition and three tests."""
+"""What surrounds each call of a graph. With no switch set, that is an addition and four tests."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.reporting import output
 from fusionbackend.watching import waits
 from fusionbackend.watching.non_finite import NonFiniteWatch, detects_anomalies
+from fusionbackend.watching.profiling import profiler
 
 Runner = Callable[..., Any]
 
@@ -19,10 +20,15 @@ output.on_clear.append(_calls.clear)
 
 def watched(run: Runner, compilation: Compilation, graph: fx.GraphModule) -> Runner:
     report, target = compilation.report, compilation.options.report
+    is_profiled = compilation.options.profile
     is_checked, looking_for_nan = compilation.options.check, NonFiniteWatch(run, compilation, graph)
 
     def call(*arguments: Any) -> Any:
         report.calls += 1
+        if is_profiled and not profiler.is_over:
+            profiler.note_call(compilation, arguments)
+            if not target:
+                waits.stop() if profiler.is_over else waits.note_call(report, arguments, None)
         if target:
             waits.note_call(report, arguments, target)
             _calls[target] += 1

@@ -19,6 +19,7 @@ from fusionbackend.reporting import output
 from fusionbackend.reporting.records import BreakReport, FrameReport, Place, TraceReport
 from fusionbackend.splitter.origins import has_user_code, user_place
 from fusionbackend.watching import waits
+from fusionbackend.watching.profiling import profiler
 
 # Dynamo's messages have a title, an explanation and hints. The first one is about the user's code.
 _CAUSE = re.compile(r"^(.+)\n +Explanation: (.*)", re.MULTILINE)
@@ -88,6 +89,7 @@ def _around(frame: DynamoFrame, trace: Callable[[], Any]) -> Any:
     if known and known.is_counted:
         known.report.eager_calls += 1
         return torch_internals.in_eager_for_now()
+    profiler.start_over()
     outer, tracing = _local.tracing, _Tracing()
     _local.tracing, report = tracing, tracing.report
     old_guards, started = len(torch_internals.failed_guards(frame.code)), time.perf_counter()

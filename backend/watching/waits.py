@@ -7,7 +7,6 @@ import contextlib
 import functools
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from fusionbackend.reporting.records import Finding, GraphReport, Place, WaitRep
 from fusionbackend.splitter import origin_of
 from fusionbackend.splitter.facts import example_of
 from fusionbackend.splitter.weight import ops_in
+from fusionbackend.watching.steps import Batches
 
 WATCHED_STEPS = 100
 # In case no weight ever comes again.
@@ -75,29 +75,27 @@ class _Watch:
         self.forget()
 
     def forget(self) -> None:
-        self._runs: Counter[tuple[str, int, int | None]] = Counter()
-        self._device, self._calls, self._steps, self._is_over = "cpu", 0, 0, False
+        self._batches = Batches()
+        self._device, self._calls, self._is_over = "cpu", 0, False
         self._target: output.Target = None
         # With the number of graph calls that there had been at the line's last read.
         self._lines: dict[tuple[str, int], tuple[WaitReport, int]] = {}
         self._switch()
 
     def note_call(self, graph: GraphReport, arguments: Sequence[Any], target: output.Target) -> None:
-        """A step has passed when a function gets the same weight again. A layer's gets many in one step."""
         if self._is_over:
             return
-        self._calls += 1
-        if torch_internals.is_in_backward():  # A checkpoint runs forward again.
-            return
-        if any(isinstance(x, torch.Tensor) and x.is_cuda for x in arguments):
+        self._calls, self._target = self._calls + 1, target
+        if self._device != "cuda" and any(isinstance(x, torch.Tensor) and x.is_cuda for x in arguments):
             self._device = "cuda"
-        weight = next((id(x) for x in arguments if isinstance(x, torch.nn.Parameter)), None)
-        self._runs[graph.file, graph.line, weight] += 1
-        with_weights = [count for (*_, weight), count in self._runs.items() if weight]
-        self._steps, self._target = max(with_weights or self._runs.values()), target
-        self._is_over = self._steps >= WATCHED_STEPS or self._calls >= _WATCHED_CALLS
+        self._batches.note_call(graph, arguments)
+        self._is_over = self._batches.count >= WATCHED_STEPS or self._calls >= _WATCHED_CALLS
         for wait, _ in self._lines.values():
-            wait.steps, wait.graph_calls = self._steps, self._calls
+            wait.steps, wait.graph_calls = self._batches.count, self._calls
+        self._switch()
+
+    def stop(self) -> None:
+        self._is_over = True
         self._switch()
 
     @contextlib.contextmanager
@@ -114,7 +112,7 @@ class _Watch:
 
     def _switch(self) -> None:
         with self._lock:
-            if not self._steps or self._is_over or self._pauses:
+            if not self._batches.count or self._is_over or self._pauses:
                 while self._replaced:
                     name, own = self._replaced.popitem()
                     setattr(torch.Tensor, name, own) if own else delattr(torch.Tensor, name)
@@ -144,7 +142,7 @@ class _Watch:
         if tensor.device.type != self._device:
             return
         if place not in self._lines:
-            wait = WaitReport(Place.at(*place), _READS[name], 0, self._steps, self._calls)
+            wait = WaitReport(Place.at(*place), _READS[name], 0, self._batches.count, self._calls)
             self._lines[place] = output.keep(wait, self._target), 0
         wait, calls_before = self._lines[place]
         # A read waits only if work has been queued since the last one.
@@ -154,6 +152,6 @@ class _Watch:
 
 _watch = _Watch()
 output.on_clear.append(_watch.forget)
-note_call = _watch.note_call
+note_call, stop = _watch.note_call, _watch.stop
 # Dynamo knows torch's own methods, and would trace into the wrappers.
 unwatched = _watch.paused

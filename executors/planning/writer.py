@@ -11,6 +11,7 @@ import torch
 from fusionbackend.executors.interface import Region
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.runtime.plan import RUNTIME_NAMES, Buffer, Plan, Step
+from fusionbackend.executors.work import work_of
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.prims import Strided
@@ -284,6 +285,7 @@ class FunctionWriter:
             self.gpu,
             any(node.scope.spares_memory for node in program.nodes),
             program.found_symbols,
+            [x.node.origin.module if x.node else "" for x in map(placement.buffer_of, program.outputs)],
         )
 
     def _write_step(self, region: Region) -> None:
@@ -298,6 +300,7 @@ class FunctionWriter:
         region.emit(self)
         self.results.append([x for x in region.writes if x in self._names and not x.type.opaque])
         step.results = list(map(self.operand, self.results[-1]))
+        step.work = work_of(region, moved, self.results[-1])
         if region.obstacle:
             step.obstacle = region.obstacle
         elif any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from fusionbackend.executors.work import Work
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, total
 
@@ -72,6 +73,7 @@ class Step:
     released: list[str] = field(default_factory=list)
     # Why a CUDA graph cannot hold it.
     obstacle: str | None = None
+    work: Work = Work()
 
     @property
     def made(self) -> list[str]:
@@ -99,6 +101,8 @@ class Plan:
     is_checkpointed: bool
     # The sizes that its steps find in the data. It returns them after its outputs.
     found: tuple[str, ...] = ()
+    # The module that computes each output.
+    output_modules: Sequence[str] = ()
 
     @functools.cached_property
     def picoseconds(self) -> Size:
@@ -148,10 +152,10 @@ class InnerPass:
     """A plan that another one calls."""
 
     def __init__(self, plan: Plan, rescue: RescueFunction | None = None) -> None:
-        self._plan, self._rescue = plan, rescue
+        self.plan, self.rescue = plan, rescue
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InnerPass, (self._plan,)
+        return InnerPass, (self.plan,)
 
     def __call__(self, *arguments: Any) -> list[Any]:
         return self._function(list(arguments))
@@ -161,7 +165,7 @@ class InnerPass:
         def give_up(index: int, error: Exception, operands: list[Any]) -> NoReturn:
             raise LaunchFailed(str(error)) from error
 
-        return self._plan.load(self._rescue or give_up)
+        return self.plan.load(self.rescue or give_up)
 
 
 def _deleting(names: Sequence[str]) -> list[str]:

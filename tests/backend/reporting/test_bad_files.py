@@ -42,7 +42,9 @@ def full_report():
         records.TraceReport(outcome, 0.5, [0], breaks, "n == 1", place) for outcome in ("compiled", "limit")
     ]
     wait = records.WaitReport(records.Place("b.py", 1), ".item()", 9, 9, 9)
-    return Report([graph], [records.FrameReport("step", place, traces, 2)], [wait])
+    kernel = records.KernelTime("matmul", "matmul", "forward", "a.py:3", place, 2.0, 0.5, 8.0, 8.0, 0.1, 0.2)
+    profile = fb.Profile("H100", 1, 4, 0.75, 0.5, [kernel], [records.SavedMemory("a.py:3", "model", 64)])
+    return Report([graph], [records.FrameReport("step", place, traces, 2)], [wait], profile)
 
 
 def places(value, keys=()):
@@ -64,7 +66,7 @@ def name_of(keys):
 
 
 CONTENT = full_report().to_dict()
-NULLABLE = ("microseconds", "gigabytes_per_second", "source", "repro")
+NULLABLE = ("microseconds", "gigabytes_per_second", "source", "repro", "profile")
 NEVER_VALID = ["NaN", "Infinity", "-Infinity", "1e400", "1e300", str(2**63), "-" + "9" * 400, "9" * 5000]
 NEVER_VALID += ["[[]]", '{"x": {}}', "[null]"]
 SAMPLES = {str: '"7"', bool: "true", int: "7", float: "7.5", list: "[]", dict: "{}", type(None): "null"}
