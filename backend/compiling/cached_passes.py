@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fusionbackend import extend
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.cudagraphs import Replayer
+from fusionbackend.debugging import labels
 from fusionbackend.debugging.observers import Watched
 from fusionbackend.executors import CompiledPass, Region, compile_pass
 from fusionbackend.executors.planning.rescue import raise_unless_executors_fault
@@ -46,8 +47,8 @@ class CachedPass:
     # Only if an observer may want to run it.
     watched: Watched | None
 
-    def load_plainly(self) -> PassFunction:
-        return self._observable(self.plan.load(self.rescue))
+    def load_plainly(self, result_count: int | None = None) -> PassFunction:
+        return self._observable(self.plan.load(self.rescue), result_count)
 
     def load(
         self, foreign_inputs: Collection[int], result_count: int, leader: Replayer | None = None
@@ -57,13 +58,15 @@ class CachedPass:
         if cudagraphs != "off" and self.plan.gpu and self.plan.found:
             self._note("some of its sizes depend on data")
         if cudagraphs == "off" or self.plan.gpu is None or self.plan.found:
-            return self.load_plainly(), None
+            return self.load_plainly(result_count), None
         settings = (cudagraphs == "on", self.report, self._note, leader, foreign_inputs, result_count)
         replayer = Replayer(self.plan, self.rescue, *settings)
-        return self._observable(replayer.run), replayer
+        return self._observable(replayer.run, result_count), replayer
 
-    def _observable(self, plain: PassFunction) -> PassFunction:
+    def _observable(self, plain: PassFunction, result_count: int | None) -> PassFunction:
         compilation, watched = self.compilation, self.watched
+        if compilation.options.profile:
+            plain = labels.noting_saved(plain, self.plan, compilation.report, result_count)
         if watched is None:
             return plain
         return lambda given: (
@@ -136,6 +139,8 @@ def cached_pass(
     report.likely_seconds = hint(plan.picoseconds) / 1e12
     report.compile_seconds = time.perf_counter() - started
     compilation.update(subgraph, str(report))
+    if options.profile:
+        plan = labels.labelled(plan, compilation.report)
     return CachedPass(plan, summary, rescue, report, subgraph, compilation, watched)
 
 

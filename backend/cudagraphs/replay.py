@@ -15,6 +15,7 @@ from fusionbackend.cudagraphs import pools
 from fusionbackend.cudagraphs.homes import Homes
 from fusionbackend.cudagraphs.parts import Part, cut, peak_and_rest, size_in_bytes
 from fusionbackend.cudagraphs.recordings import PartFunctions, Recordings
+from fusionbackend.debugging import labels
 from fusionbackend.executors.runtime.plan import (
     PassFunction,
     Plan,
@@ -186,7 +187,9 @@ class Replayer:
         arguments.clear()
         stream = torch_internals.current_raw_stream(self._device)
         for part in parts:
-            part.run(buffers, places, stream, may_replay=self._broken is None)
+            # A profile cannot tell the kernels of a graph apart. Without one, the buffers stay the same.
+            may_replay = self._broken is None and labels.state.recording is None
+            part.run(buffers, places, stream, may_replay)
         buffers.update(originals)
         outputs = finish([*map(buffers.__getitem__, names), *sizes])
         if self._leader:
