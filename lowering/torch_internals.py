@@ -44,6 +44,9 @@ COMPILE_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.Fail
 RESTARTS = (torch._dynamo.exc.RestartAnalysis,)
 forget_traces = torch._dynamo.eval_frame.reset_code
 
+# Where `torch.cuda.synchronize` looks for the function that waits. Only builds for CUDA have it.
+SYNCHRONIZE = (torch._C, "_cuda_synchronize")
+
 # Several times cheaper to call than `torch.empty_strided` and `as_strided`. The view's offset is
 # relative to its base's, and autograd does not know that it is a view.
 empty_on_current_gpu = _guards._empty_strided_cuda  # type: ignore[attr-defined]
