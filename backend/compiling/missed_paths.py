@@ -1,4 +1,4 @@
-"""Finds the fast paths that a forward pass misses. To add one, write its finder and list it at the end."""
+"""Finds the fast paths that a pass misses. To add one for forward, list its finder at the end."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.transforms.heads.chunking import SMALLEST_BYTES
+from fusionbackend.lowering.transforms.rows.dims import PRODUCTS
+from fusionbackend.lowering.transforms.rows.skipping import Skipping
 from fusionbackend.reporting import remedies
 from fusionbackend.reporting.findings import BYTES_PER_SECOND
 from fusionbackend.reporting.records import Finding, Place
@@ -47,6 +49,17 @@ def missed_paths(derivation: Derivation, executors: Sequence[Executor]) -> list[
         miss for program in programs for find in _FINDERS for miss in find(program, derivation, executors)
     )
     return [miss for miss in misses if miss.seconds >= _LEAST_SECONDS]
+
+
+def unskipped_rows(backward: Skipping) -> list[Miss]:
+    """Its seconds are those of the matmuls that take all rows. Only a run tells how many are of no use."""
+    if (node := backward.obstacle) is None:
+        return []
+    whole = (x for x in backward.program.nodes if x.prim in PRODUCTS and not backward.root_at(x))
+    name = format_origin(node.origin) or node.prim.name
+    cause = f"no row is skipped below {name}, which joins rows or has a rule of its own"
+    remedy = remedies.matching(remedies.UNSKIPPED_ROWS, node.origin.op) or ""
+    return [Miss("skipped_rows", node.origin, cause, remedy, sum(map(likely_picoseconds, whole)) / 1e12)]
 
 
 def _with_bodies(program: Program) -> list[Program]:

@@ -41,6 +41,8 @@ _FEWEST_WAITS, _LEAST_SHARE_OF_STEPS = 3, 1 / 4
 _FEWEST_RECOMPILES = 2
 # CUDA graphs need some calls to start.
 _FEWEST_CALLS_TO_REPLAY = 32
+# Fewer rows without a gradient are not worth a change to the script.
+_LEAST_SHARE_OF_ROWS = 1 / 5
 
 
 @dataclass
@@ -219,7 +221,8 @@ def _waits(run: _Run) -> Iterator[Finding]:
             )
             # Only the first steps are watched, so a longer run is taken to go on like them.
             times = max(wait.count, wait.count * calls // max(wait.graph_calls, 1))
-            remedy = remedies.WAIT_IN_PACKAGE if _is_installed(wait.place) else remedies.WAIT_IN_LOOP
+            own = remedies.WAIT_FOR_ALL if "synchronize" in wait.method else remedies.WAIT_IN_LOOP
+            remedy = remedies.WAIT_IN_PACKAGE if _is_installed(wait.place) else own
             if wait.place.file.endswith(os.path.join("transformers", "trainer.py")):
                 remedy = remedies.WAIT_IN_TRAINER
             yield Finding("host_wait", wait.place, cause, remedy, times * WAIT_SECONDS, times)
@@ -230,6 +233,17 @@ def _losses(run: _Run) -> Iterator[Finding]:
         for each in graph.losses:
             seconds = each.seconds and each.seconds * _calls(graph)
             yield dataclasses.replace(each, seconds=seconds, times=_calls(graph))
+
+
+def _unskipped_rows(run: _Run) -> Iterator[Finding]:
+    """They are missed only if the layers above have had rows to skip."""
+    for graph, subgraph in run.subgraphs():
+        counts = (pair for report in subgraph.passes for pair in zip(report.skipped_rows, report.rows))
+        share = min((skipped / rows for skipped, rows in counts if rows > 0), default=0)
+        for each in subgraph.unskipped if share >= _LEAST_SHARE_OF_ROWS else ():
+            cause = f"{share:.0%} of the rows get no gradient from the loss, but {each.cause}."
+            seconds = (each.seconds or 0) * share * _calls(graph)
+            yield dataclasses.replace(each, cause=cause, seconds=seconds, times=_calls(graph))
 
 
 def _missed_cuda_graphs(run: _Run) -> Iterator[Finding]:
@@ -247,4 +261,14 @@ def _missed_cuda_graphs(run: _Run) -> Iterator[Finding]:
                     yield Finding("cuda_graphs", place, cause, remedy, graph.calls * seconds, graph.calls)
 
 
-_FINDERS = [_wrong_results, _fallbacks, _failures, _breaks, _recompiles, _waits, _losses, _missed_cuda_graphs]
+_FINDERS = [
+    _wrong_results,
+    _fallbacks,
+    _failures,
+    _breaks,
+    _recompiles,
+    _waits,
+    _losses,
+    _unskipped_rows,
+    _missed_cuda_graphs,
+]

@@ -154,6 +154,8 @@ class SubgraphReport(Printable):
     work: int = 0
     # The calls of a supported subgraph that ran in eager.
     eager_calls: int = 0
+    # The op below which backward skips no rows, with the time of one call's matmuls there.
+    unskipped: list[Finding] = field(default_factory=list)
 
 
 @dataclass

@@ -11,6 +11,7 @@ def matching(table: Mapping[str, str], cause: str) -> str | None:
 WAIT_IN_LOOP = (
     "Keep the value in a tensor, as in total += loss.detach(), and read it only every ten steps or more."
 )
+WAIT_FOR_ALL = "Remove the call. To time steps, record a torch.cuda.Event in each and read them later."
 WAIT_IN_TRAINER = "Pass logging_nan_inf_filter=False to TrainingArguments, and logging_steps of 10 or more."
 WAIT_IN_PACKAGE = "The line is in an installed package. Look for its setting that logs or checks less often."
 BREAK_IN_PACKAGE = (
@@ -65,6 +66,14 @@ WHOLE_LOGITS = {
     r"row by row": "Reduce each row of the logits first, or leave that op out while training.",
     r"selective checkpoint": "Leave the head and the loss out of the selective checkpoint.",
     r"first fusing executor": "Put triton before nvfuser in FUSIONBACKEND_EXECUTORS.",
+}
+
+_LESS_PADDING = "If those rows are padding, pack the sequences or put those of like length in one batch."
+UNSKIPPED_ROWS = {
+    r"^(matmul|bmm|baddbmm|einsum|softmax|scaled_dot_product_attention)$": (
+        f"If this is attention, call scaled_dot_product_attention in bfloat16. {_LESS_PADDING}"
+    ),
+    r"": f"Leave the op out if the model can do without it. {_LESS_PADDING}",
 }
 
 NO_CUDA_GRAPH = {

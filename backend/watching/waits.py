@@ -1,13 +1,15 @@
 """Finds the lines at which the host waits for a tensor's values: inside graphs, and between their calls.
 
-For the latter, the `report` switch wraps the methods of `Tensor` that read values, for a run's first steps.
+For the latter, the `report` switch wraps the functions that wait, for a run's first steps.
 """
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,17 +28,21 @@ from fusionbackend.watching.steps import Batches
 WATCHED_STEPS = 100
 # In case no weight ever comes again.
 _WATCHED_CALLS = 20_000
-# What users write for each.
-_READS = {
+_METHODS = {
     "item": ".item()",
     "tolist": ".tolist()",
     "cpu": ".cpu()",
+    "to": '.to("cpu")',
     "__bool__": "A test of a tensor",
     "__float__": "float()",
     "__int__": "int()",
     "__format__": "Formatting a tensor",
     "__repr__": "Printing a tensor",
 }
+# The owner and the name of each function that waits, and what users write for it.
+_WAITS: dict[tuple[Any, str], str] = {(torch.Tensor, name): words for name, words in _METHODS.items()}
+if torch.backends.cuda.is_built():
+    _WAITS[torch_internals.SYNCHRONIZE] = "torch.cuda.synchronize()"
 _LIBRARIES = ("torch", "triton", "fusionbackend", "None")
 
 
@@ -65,12 +71,20 @@ def _device_of(graph: fx.GraphModule) -> str:
     return "cuda" if any(x.is_cuda for x in tensors) else "cpu"
 
 
+def _is_blocking_download(
+    source: torch.Tensor, result: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> bool:
+    """Of the flags that `to` takes by position, `non_blocking` is the first."""
+    non_blocking = kwargs.get("non_blocking", next((x for x in args if isinstance(x, bool)), False))
+    return source.is_cuda and result.is_cpu and not non_blocking
+
+
 class _Watch:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._wrappers = {name: self._wrapper(name) for name in _READS}
-        # What the class `Tensor` itself held under each name, while the wrappers are in place.
-        self._replaced: dict[str, Any] = {}
+        self._wrappers = {slot: self._wrapper(slot) for slot in _WAITS}
+        # What each owner itself held under the name, while the wrappers are in place.
+        self._replaced: dict[tuple[Any, str], Any] = {}
         self._pauses = 0
         self.forget()
 
@@ -114,35 +128,42 @@ class _Watch:
         with self._lock:
             if not self._batches.count or self._is_over or self._pauses:
                 while self._replaced:
-                    name, own = self._replaced.popitem()
-                    setattr(torch.Tensor, name, own) if own else delattr(torch.Tensor, name)
+                    slot, own = self._replaced.popitem()
+                    setattr(*slot, own) if own else delattr(*slot)
             elif not self._replaced:
-                self._originals = {name: getattr(torch.Tensor, name) for name in _READS}
-                self._replaced = {name: vars(torch.Tensor).get(name) for name in _READS}
-                for name, wrapper in self._wrappers.items():
-                    setattr(torch.Tensor, name, wrapper)
+                self._originals = {slot: getattr(*slot) for slot in _WAITS}
+                self._replaced = {(owner, name): vars(owner).get(name) for owner, name in _WAITS}
+                for slot, wrapper in self._wrappers.items():
+                    setattr(*slot, wrapper)
 
-    def _wrapper(self, name: str) -> Callable[..., Any]:
-        @functools.wraps(getattr(torch.Tensor, name), assigned=("__name__", "__doc__"))
-        def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            self._note_read(name, tensor)
+    def _wrapper(self, slot: tuple[Any, str]) -> Callable[..., Any]:
+        owner, name = slot
+
+        @functools.wraps(getattr(owner, name), assigned=("__name__", "__doc__"))
+        def read(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
             # A subclass or a mode would be handed the wrapper, and may look for torch's own method.
             is_overridden = torch.overrides.has_torch_function_unary(tensor)
             with self.paused() if is_overridden else contextlib.nullcontext():
-                return self._originals[name](tensor, *args, **kwargs)
+                result = self._originals[slot](tensor, *args, **kwargs)
+                may_wait = name != "to" or _is_blocking_download(tensor, result, args, kwargs)
+                if may_wait and tensor.device.type == self._device:
+                    self._note_wait(_WAITS[slot], depth=3)
+            return result
 
-        return torch_internals.without_dynamo(read)
+        def synchronize() -> None:
+            self._note_wait(_WAITS[slot], depth=4)
+            self._originals[slot]()
 
-    def _note_read(self, name: str, tensor: torch.Tensor) -> None:
-        # Between this and the caller lie the wrapper and the function that keeps Dynamo out of it.
-        caller = sys._getframe(2).f_back
+        return torch_internals.without_dynamo(read if owner is torch.Tensor else synchronize)
+
+    def _note_wait(self, words: str, depth: int) -> None:
+        """Up to the caller lie the wrapper, the function that keeps Dynamo out of it, and any of torch's."""
+        caller, _ = next(itertools.islice(traceback.walk_stack(sys._getframe()), depth, None), (None, 0))
         if caller is None or str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
             return
         place = caller.f_code.co_filename, caller.f_lineno
-        if tensor.device.type != self._device:
-            return
         if place not in self._lines:
-            wait = WaitReport(Place.at(*place), _READS[name], 0, self._batches.count, self._calls)
+            wait = WaitReport(Place.at(*place), words, 0, self._batches.count, self._calls)
             self._lines[place] = output.keep(wait, self._target), 0
         wait, calls_before = self._lines[place]
         # A read waits only if work has been queued since the last one.

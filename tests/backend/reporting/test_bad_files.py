@@ -35,7 +35,7 @@ def full_report():
     check = fb.CheckReport("forward", "fault", "differs", op="sin", repro="repro.py")
     subgraph = fb.SubgraphReport(0, "supported", 2, [fallback], [forward], 8, checks=[check], repros=["r.py"])
     subgraph.work, place = 64, records.Place("a.py", 3, "model", "x.item()")
-    losses = [fb.Finding("loss", place, "why", "what", 0.5)]
+    subgraph.unskipped = losses = [fb.Finding("loss", place, "why", "what", 0.5)]
     graph = fb.GraphReport(0, "a.py", 3, [subgraph], {"nvfuser": "why"}, 0.25, 40, losses)
     breaks = [records.BreakReport(place, "why", "what")]
     traces = [
@@ -73,7 +73,7 @@ SAMPLES = {str: '"7"', bool: "true", int: "7", float: "7.5", list: "[]", dict: "
 
 
 def is_nullable(keys):
-    return keys[-1] in NULLABLE or keys[-3:] == ("losses", 0, "seconds")
+    return keys[-1] in NULLABLE or keys[-3:] in (("losses", 0, "seconds"), ("unskipped", 0, "seconds"))
 
 
 def value_at(keys, content=CONTENT):

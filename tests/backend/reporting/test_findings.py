@@ -249,6 +249,34 @@ def test_a_read_in_the_loop(read):
     assert [wait.count for wait in fb.current_report().waits] == [3]
 
 
+GPU_WAITS = {
+    '.to("cpu")': lambda loss: loss.to("cpu"),  # planted
+    "torch.cuda.synchronize()": lambda _: torch.cuda.synchronize(),  # planted
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("words", GPU_WAITS)
+def test_waits_that_only_a_gpu_has(words):
+    def loop(end):
+        for _ in range(4):
+            end(step(torch.ones(2).to("cuda")))
+
+    step = compiled(lambda x: x.sum())
+    loop(GPU_WAITS[words])
+    assert only_finding("host_wait").cause.startswith(words)
+    fb.clear_reports()
+    loop(lambda x: (x.to("cpu", non_blocking=True), x.to("cpu", torch.half, True), x.to(torch.half)))
+    assert fb.current_report().waits == []
+
+
+def test_moving_a_batch_to_the_cpu_that_it_is_on_is_no_wait():
+    with mended():
+        step = compiled(lambda x: x.to(torch.float64).sum())
+        for _ in range(4):
+            step(torch.ones(2).to("cpu")).to(device="cpu", dtype=torch.half)
+
+
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_an_item_in_the_compiled_function(fullgraph):
     def step(x, w):
@@ -332,6 +360,30 @@ def test_logits_that_are_returned():
     assert "saves 32.0 MiB for backward" in str(fb.current_report())
     with mended():
         compiled(lambda *given: step(*given)[0])(*inputs)
+
+
+def test_an_op_that_keeps_padding_from_being_skipped():
+    layer, head = torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)
+
+    def step(x, labels, mixes):
+        hidden = layer(x)
+        hidden = hidden.cumsum(0) if mixes else hidden  # planted
+        return F.cross_entropy(logits := head(hidden), labels), logits
+
+    def run(labelled, mixes):
+        labels = torch.randint(256, (128,)).masked_fill(torch.arange(128) >= labelled, -100)
+        compiled(step, options={"skip_rows": True})(torch.randn(128, 256), labels, mixes)[0].backward()
+
+    for is_cached in (False, True):
+        torch._dynamo.reset()
+        fb.clear_reports()
+        run(labelled=32, mixes=True)
+        assert fb.reports()[0].subgraphs[0].passes[-1].cached == is_cached
+        assert only_finding("skipped_rows").cause.startswith("75% of the rows get no gradient")
+    for labelled, mixes in ((128, True), (32, False)):
+        torch._dynamo.reset()
+        with mended():
+            run(labelled, mixes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
