@@ -76,7 +76,7 @@ class Derivation:
             for i in added
         ]
         stages = [
-            *[Stage("skip_rows", lambda *_: self._skipping(seeded).rewritten())] * is_listed,
+            *[Stage("skip_rows", lambda *_: self.skipping(seeded).rewritten())] * is_listed,
             *transforms.ON_BACKWARD,
             *[Stage("add_to_earlier", lambda program, _: added_to(earlier, program))] * bool(added),
         ]
@@ -84,25 +84,19 @@ class Derivation:
 
     def row_facts(self, seeded: Sequence[int]) -> tuple[RowFacts | None, bool]:
         """None if backward has no rows to skip. The flag says whether forward's inputs tell which."""
-        skipping = self._skipping(seeded)
+        skipping = self.skipping(seeded)
         return (skipping.counter[1], not skipping.reads_cotangents) if skipping.is_worth_it else (None, False)
 
     def row_counter(self, seeded: Sequence[int], is_early: bool) -> Program:
         """It takes backward's inputs, or if it `is_early`, forward's."""
-        counter, _ = self._skipping(seeded).counter
+        counter, _ = self.skipping(seeded).counter
         return self.passes.from_inputs(counter) if is_early else counter
-
-    def row_obstacles(self, seeded: Sequence[int]) -> list[str]:
-        obstacle = self._skipping(seeded).obstacle
-        return [f"no row is skipped below {obstacle}, which joins rows or has a rule of its own"] * bool(
-            obstacle
-        )
 
     def __post_init__(self) -> None:
         self._adjoint = functools.lru_cache(1)(lambda x: self.passes.backward(x, self._reached(x)))
         self._skippings: dict[tuple[int, ...], Skipping] = {}
 
-    def _skipping(self, seeded: Sequence[int]) -> Skipping:
+    def skipping(self, seeded: Sequence[int]) -> Skipping:
         if (key := tuple(seeded)) not in self._skippings:
             (program, _), passes = self._adjoint(key), self.passes
             needs = passes.border.needs_gradient

@@ -12,7 +12,7 @@ import torch
 from fusionbackend.compiling.cached_passes import CachedPass, Derived, cached_fact, cached_pass
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.derivation import Derivation, derive
-from fusionbackend.compiling.missed_paths import Miss, missed_paths
+from fusionbackend.compiling.missed_paths import Miss, missed_paths, unskipped_rows
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import Executor
 from fusionbackend.executors.runtime import growth
@@ -271,15 +271,17 @@ class CompiledProgram:
             program, check, positions = self._derived().backward(seeded, may_assume, watch, *variant)
             sums = enumerate(variant.added, len(given))
             updates = {positions.index(added): place for place, added in sums if added in positions}
-            told = self._derived().row_obstacles(seeded) if explains else []
-            return Derived(program, strides, (positions, CheckSummary.of(check)), updates, told)
+            missed = unskipped_rows(self._derived().skipping(seeded)) if explains else []
+            told = [miss.cause for miss in missed]
+            return Derived(program, strides, (positions, CheckSummary.of(check), missed), updates, told)
 
         detail = repr((self._saved_numbers, strides, seeded, may_assume, explains, variant))
         kind = "live_" * variant.is_listed + "adding_" * bool(variant.added)
         compiled = self._compile(
             f"{self._prefix if may_assume else 'general_'}{kind}backward", detail, derive
         )
-        positions, summary = compiled.summary
+        positions, summary, missed = compiled.summary
+        source.report.unskipped = [miss.as_finding() for miss in missed] or source.report.unskipped
         foreign = [*self.summary.saved_inputs, *range(len(self._saved_strides), len(given))]
         run = (
             compiled.load(foreign, len(positions), self._replayer)[0]

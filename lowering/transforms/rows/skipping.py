@@ -10,7 +10,6 @@ from typing import NamedTuple
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Builder, Copier, Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.symbolic.sizes import Size, depends_on_data, hint, symbol, symbols_of
 from fusionbackend.lowering.transforms.rows.dims import PRODUCTS, embedded
 from fusionbackend.lowering.transforms.rows.listing import Choices, Listing
@@ -58,7 +57,7 @@ class Skipping(Choices):
     early: Container[Value]
     stem: str
     # Where the proof ends, if matmuls follow.
-    obstacle: str | None = None
+    obstacle: Node | None = None
 
     def add_needed(self, needed: dict[Node, Known]) -> None:
         for node, known in needed.items():
@@ -216,7 +215,7 @@ def _settle(node: Node, zeros: Zeros, roots: Container[RowSet], skipping: Skippi
             return
 
 
-def _obstacle(program: Program, zeros: Zeros, skipping: Skipping) -> str | None:
+def _obstacle(program: Program, zeros: Zeros, skipping: Skipping) -> Node | None:
     """The first node that takes rows of zeros and gives none, of those that a matmul follows from."""
     culprits: dict[Value, Node] = {}
     for node in (x for x in program.nodes if x.outputs and not zeros.known.get(x.output, True)):
@@ -224,6 +223,6 @@ def _obstacle(program: Program, zeros: Zeros, skipping: Skipping) -> str | None:
         culprit = next(inherited, node if any(map(zeros.known.get, node.inputs)) else None)
         if culprit and node not in skipping.sparse:
             if _work(node) and not any(map(_is_listed, node.inputs)):
-                return format_origin(culprit.origin) or culprit.prim.name
+                return culprit
             culprits.update(dict.fromkeys(node.outputs, culprit))
     return None
