@@ -146,3 +146,13 @@ def run_python(*arguments, expect=0, cwd=None, **variables):
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=900)
     assert done.returncode == expect, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def torchrun(ranks, script, *arguments, **variables):
+    launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    paths = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return run_python(
+        *launcher, script, *arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", **variables
+    )
