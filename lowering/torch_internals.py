@@ -32,6 +32,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
 autocast_disabled = torch._C._DisableAutocast
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 real_tensors = unset_fake_temporarily
 # Unlike `bool`, it adds no guard to a symbolic condition.
 is_provable = statically_known_true
