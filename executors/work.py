@@ -90,7 +90,7 @@ def _flops(node: Node) -> Size | None:
     ):
         return None
     if node.prim in P.ATTENTION:
-        if node.params["window"] or set(node.params["extras"]) - {"bias", "seed"}:
+        if node.params["window"] is not None or set(node.params["extras"]) - {"bias", "seed"}:
             return None
         return products_of(node) * (1 if node.params["causal"] else 2)
     if node.prim in _CONVOLUTIONS:

@@ -17,7 +17,8 @@ _ON_GPU, _ON_CPU = (256 << 20, 4096), (16 << 20, 256)
 def _rate(amount: int, prepare: Callable[[], Callable[[], object]], device: torch.device) -> float:
     """Training goes on without a limit if there is no room to measure it."""
     try:
-        with torch_internals.autocast_disabled():
+        # A selective checkpoint or a counter of FLOPs would take these ops for the model's.
+        with torch_internals.autocast_disabled(), torch_internals.without_dispatch_modes():
             if device.type == "cuda":
                 return 1e6 * amount / microseconds(prepare(), device)
             return amount / min(timeit.repeat(prepare(), number=1, repeat=3))
@@ -39,6 +40,8 @@ def bytes_per_second(device: torch.device) -> float:
 @functools.cache
 def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
     """Under the script's own setting for TF32."""
+    if dtype.itemsize == 1:  # `mm` takes no float8, which tensor cores multiply at twice the rate.
+        return 2 * flops_per_second(device, torch.bfloat16)
     _, side = _ON_GPU if device.type == "cuda" else _ON_CPU
 
     def prepare() -> Callable[[], object]:

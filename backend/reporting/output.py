@@ -25,6 +25,7 @@ Record = TypeVar("Record", GraphReport, FrameReport, WaitReport, Profile)
 _lock = threading.RLock()
 # The file that each target has been written to.
 _files: dict[Path, Path] = {}
+_files_of_profiles: dict[Path, Path] = {}
 # Where writing has failed, and why. A dump has dozens of files, which would all fail alike.
 _obstacles: set[tuple[Path | None, str]] = set()
 _numbers = itertools.count()
@@ -79,16 +80,15 @@ def publish(target: Target, news: str) -> None:
     refresh(target)
 
 
-def publish_profile(profile: Profile | None, target: Target, report_target: Target) -> None:
-    """It covers all graphs of the process, and so does its file. It also joins any report."""
-    if profile:
-        keep(profile, report_target)
-        refresh(report_target)
+def publish_profile(target: Target) -> None:
+    """A profile covers all graphs of the process, and so does the report around it."""
     report = current_report()
     if isinstance(target, Path):
-        write_file(_for_this_rank(target), report.render(suffix_of(target)))
-    elif profile:
-        print(report.summary, profile, sep="\n\n", file=sys.stderr)
+        write_file(
+            _files_of_profiles.setdefault(target, _for_this_rank(target)), report.render(suffix_of(target))
+        )
+    elif report.profile:
+        print(report.summary, report.profile, sep="\n\n", file=sys.stderr)
 
 
 def refresh(target: Target) -> None:

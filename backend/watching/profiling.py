@@ -56,6 +56,8 @@ def _tracing(device: torch.device, with_host: bool) -> Iterator[list[ProfilerEve
         use_device="cuda" if is_gpu else None, use_cpu=with_host, use_kineto=True
     ) as profiler:
         yield events
+        if is_gpu:  # The profiler waits only for the current GPU.
+            torch.cuda.synchronize(device)
     events += torch_internals.profiler_events(profiler)
 
 
@@ -74,9 +76,11 @@ def _timed_steps(device: torch.device) -> Generator[None, bool, traces.Span | No
     return traces.middle_step(events, device)
 
 
-def _profile_of(device: torch.device) -> Generator[None, bool, Profile]:
+def _profile_of(device: torch.device) -> Generator[None, bool, Profile | None]:
     is_gpu, recording = device.type == "cuda", labels.Recording()
     span = (yield from _timed_steps(device)) if is_gpu else None
+    if is_gpu and span is None:
+        return None
     with _tracing(device, with_host=True) as events:
         labels.state.recording, started = recording, time.perf_counter()
         try:
@@ -146,9 +150,6 @@ class _Profiler:
             self._schedule.send(starts_step)
         except StopIteration:
             self._schedule, self.is_over = None, True
-        except BaseException:
-            self._schedule, self.is_over = None, True
-            raise
         finally:
             self._is_running = False
 
@@ -158,18 +159,28 @@ class _Profiler:
             yield from _whole_steps(1)
         profile = yield from _profile_of(self._device)
         assert self._options
-        output.publish_profile(profile, self._options.profile, self._options.report)
+        if profile:
+            output.keep(profile, self._options.report)
+            output.refresh(self._options.report)
+        else:
+            _warn("torch's profiler saw no kernel. Another tool, such as Nsight, may be tracing the GPU")
+        output.publish_profile(self._options.profile)
 
     def finish(self) -> None:
+        """A file is written again, since some findings show only in a longer run."""
         self.start_over()
         if self._options and not self.is_over:
             self.is_over = True
-            warnings.warn(
-                f"fusionbackend took no profile in {self._batches.count} batches. It needs about 15 steps in "
-                "a row in which nothing compiles and no other profiler runs.",
-                stacklevel=1,
+            _warn(
+                f"the run ended after {self._batches.count} batches. "
+                "It needs about 15 steps in a row in which nothing compiles and no other profiler runs"
             )
-            output.publish_profile(None, self._options.profile, self._options.report)
+        if self._options and self._options.profile != "stderr":
+            output.publish_profile(self._options.profile)
+
+
+def _warn(why: str) -> None:
+    warnings.warn(f"fusionbackend took no profile: {why}.", stacklevel=2)
 
 
 profiler = _Profiler()

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from harness import run_python
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusionbackend as fb
-from fusionbackend.debugging import labels, traces
+from fusionbackend.debugging import labels, limits, traces
 from fusionbackend.lowering.torch_internals import ProfilerEvent
 from fusionbackend.reporting import folding
 from fusionbackend.reporting.records import KernelTime, Place, SavedMemory
@@ -207,10 +208,42 @@ def test_the_scripts_own_profiler_goes_first(native, wait):
 def test_a_run_that_ends_too_soon_says_so(cpu, profile_file):
     model = Model()
     train(model, cpu.compile(model), count=9)
-    with pytest.warns(UserWarning, match="took no profile in 9 batches"):
+    with pytest.warns(UserWarning, match="took no profile: the run ended after 9 batches"):
         profiling.profiler.finish()
     report = fb.Report.load(profile_file)
     assert (report.profile, report.graphs[0].calls, torch.autograd._profiler_enabled()) == (None, 9, False)
+
+
+def test_the_file_is_written_again_at_exit(cpu, profile_file):
+    model = Model()
+    profile = train(model, cpu.compile(model), count=20)
+    assert fb.Report.load(profile_file).graphs[0].calls < 20
+    profiling.profiler.finish()
+    report = fb.Report.load(profile_file)
+    assert (report.profile, report.graphs[0].calls) == (profile, 20)
+
+
+def test_sizes_from_the_data_and_skipped_rows_count_as_they_were(cpu):
+    head = torch.nn.Linear(256, 256, bias=False)
+    targets = torch.arange(128).masked_fill(torch.arange(128) >= 32, -100)
+    skipping = cpu.compile(lambda x: (F.cross_entropy(logits := head(x), targets), logits), skip_rows=True)
+    picking = cpu.compile(lambda x: (head(x[targets >= 0]).sum(),))
+    for step in (skipping, picking):
+        fb.clear_reports()
+        for _ in range(ENOUGH_STEPS):
+            step(torch.ones(128, 256))[0].backward()
+            head.zero_grad()
+        kernels = fb.current_report().profile.kernels
+        assert sum(x.flops for x in kernels if x.phase == "backward") == pytest.approx(2 * 32 * 256 * 256)
+
+
+def test_measuring_the_limits_stays_out_of_the_scripts_modes():
+    limits.flops_per_second.cache_clear()
+    with FlopCounterMode(display=False) as counter:
+        rates = [
+            limits.flops_per_second(torch.device("cpu"), x) for x in (torch.float8_e4m3fn, torch.bfloat16)
+        ]
+    assert (counter.get_total_flops(), rates[0]) == (0, 2 * rates[1])
 
 
 def test_stderr_gets_the_summary_and_the_profile_and_a_report_gets_it_too(cpu, capsys, tmp_path):
