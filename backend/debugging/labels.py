@@ -24,6 +24,7 @@ class Label(NamedTuple):
     name: str
     work: Work
     sizes: dict[str, int]
+    is_optimizer: bool
 
 
 class Saved(NamedTuple):
@@ -36,6 +37,8 @@ class Saved(NamedTuple):
 @dataclass
 class Recording:
     labels: list[Label] = field(default_factory=list)
+    # Whether the pass that is running reads the gradients of its weights.
+    in_optimizer: bool = False
     _notes_saved: bool = True
     _saved: weakref.WeakKeyDictionary[torch.UntypedStorage, Saved] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -84,9 +87,8 @@ class _Ranges:
     def open(self, recording: Recording, index: int, sizes: Sequence[int]) -> None:
         plan, step = self._plan, self._plan.steps[index]
         self._open = torch_internals.profiler_range(f"{PREFIX}{len(recording.labels)}")
-        recording.labels.append(
-            Label(self._graph, step.name, step.work, dict(zip(plan.symbols + plan.found, sizes)))
-        )
+        named = dict(zip(plan.symbols + plan.found, sizes))
+        recording.labels.append(Label(self._graph, step.name, step.work, named, recording.in_optimizer))
         self._open.__enter__()
 
     def close(self) -> None:
@@ -118,6 +120,11 @@ def labelled(plan: Plan, graph: GraphReport) -> Plan:
     return dataclasses.replace(plan, steps=steps, objects=objects)
 
 
+def _holds_gradients(arguments: Sequence[Any]) -> bool:
+    weights = (x for x in arguments if isinstance(x, torch.nn.Parameter) and x.grad is not None)
+    return not {id(x.grad) for x in weights}.isdisjoint(map(id, arguments))
+
+
 def noting_saved(run: PassFunction, plan: Plan, graph: GraphReport, result_count: int | None) -> PassFunction:
     """A forward's outputs after the first `result_count` are what it saves."""
     is_backward = plan.name.endswith("backward")
@@ -128,6 +135,7 @@ def noting_saved(run: PassFunction, plan: Plan, graph: GraphReport, result_count
             return run(arguments)
         if is_backward:
             recording.note_backward()
+        recording.in_optimizer = not is_backward and _holds_gradients(arguments)
         outputs = run(arguments)
         if not is_backward and result_count is not None:
             recording.note_saved(graph, outputs[result_count:], plan.output_modules[result_count:])

@@ -138,6 +138,7 @@ def _compiled_row(label: Label, caller: Label | None, phase: str) -> KernelTime:
     if caller and (layer := caller.work.origin.module):
         any_layer = r"\d+".join(map(re.escape, re.split(r"\d+", layer)))
         place.module = re.sub(rf"^{any_layer}(?!\w)", lambda _: layer, place.module)
+    phase = "optimizer" if label.is_optimizer else phase
     return KernelTime(label.name, label.work.kind, phase, name_of(label.graph), place)
 
 

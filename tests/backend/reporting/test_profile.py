@@ -126,6 +126,19 @@ def test_a_step_holds_all_the_batches_that_accumulate(native, settings):
     assert "A step of 4 batches takes" in str(profile)
 
 
+def test_a_compiled_optimizer_is_no_forward(native):
+    model = Layer().to(native.device)
+    step = native.compile(model)
+    update = native.compile(torch.optim.SGD(model.parameters(), foreach=True).step, fullgraph=False)
+    for _ in range(ENOUGH_STEPS):
+        step(torch.ones(ROWS, WIDTH, device=native.device)).sum().backward()
+        update()
+    phases = {}
+    for each in (each for each in fb.current_report().profile.kernels if each.graph):
+        phases.setdefault(each.graph, set()).add(each.phase)
+    assert sorted(phases.values(), key=len) == [{"optimizer"}, {"forward", "backward"}]
+
+
 def test_a_loop_without_updates_and_one_without_backward(cpu, monkeypatch):
     monkeypatch.setattr(steps, "MOST_BATCHES_IN_A_STEP", 4)
     step = cpu.compile(Layer())
