@@ -372,7 +372,8 @@ def test_an_op_that_keeps_padding_from_being_skipped():
 
     def run(labelled, mixes):
         labels = torch.randint(256, (128,)).masked_fill(torch.arange(128) >= labelled, -100)
-        compiled(step, options={"skip_rows": True})(torch.randn(128, 256), labels, mixes)[0].backward()
+        loss, _ = compiled(step)(torch.randn(128, 256), labels, mixes)
+        torch.autograd.grad(loss, [layer.weight, head.weight])
 
     for is_cached in (False, True):
         torch._dynamo.reset()

@@ -239,7 +239,7 @@ def test_the_file_is_written_again_at_exit(cpu, profile_file):
 def test_sizes_from_the_data_and_skipped_rows_count_as_they_were(cpu):
     head = torch.nn.Linear(256, 256, bias=False)
     targets = torch.arange(128).masked_fill(torch.arange(128) >= 32, -100)
-    skipping = cpu.compile(lambda x: (F.cross_entropy(logits := head(x), targets), logits), skip_rows=True)
+    skipping = cpu.compile(lambda x: (F.cross_entropy(logits := head(x), targets), logits))
     picking = cpu.compile(lambda x: (head(x[targets >= 0]).sum(),))
     for step in (skipping, picking):
         fb.clear_reports()

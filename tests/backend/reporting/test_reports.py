@@ -125,7 +125,7 @@ def test_cache_clear_removes_entries_and_nothing_else(cpu, tmp_path, capsys, mon
     monkeypatch.setenv("FUSIONBACKEND_CACHE_DIR", str(tmp_path))
     (tmp_path / "notes.txt").write_text("mine")
     cpu.check(lambda x: x.exp(), cpu.randn(3))
-    for action, answer in (("info", ": 2 entries"), ("clear", "removed 2"), ("info", ": 0 entries")):
+    for action, answer in (("info", ": 3 entries"), ("clear", "removed 3"), ("info", ": 0 entries")):
         assert main(["cache", action]) == 0
         assert answer in capsys.readouterr().out
     assert (tmp_path / "notes.txt").read_text() == "mine"
