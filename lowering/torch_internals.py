@@ -600,6 +600,18 @@ class ProfilerEvent(NamedTuple):
     is_annotation: bool = False
     # Whether autograd saw it with gradients on.
     has_grad: bool = False
+    # Only for a matmul.
+    flops: int = 0
+    dtype: torch.dtype | None = None
+
+
+_PROFILED_MATMULS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
+_PROFILED_DTYPES = {
+    "c10::Half": torch.float16,
+    "c10::BFloat16": torch.bfloat16,
+    "float": torch.float32,
+    "double": torch.float64,
+}
 
 
 def profiler_events(profiler: Any) -> Iterator[ProfilerEvent]:
@@ -611,7 +623,12 @@ def profiler_events(profiler: Any) -> Iterator[ProfilerEvent]:
         if not (is_annotation if is_gpu else launcher):
             where = x.device_index() if is_gpu else None, x.start_thread_id()
             links = x.correlation_id(), launcher, is_annotation, x.sequence_nr() >= 0
-            yield ProfilerEvent(x.name(), x.start_ns(), x.end_ns(), *where, *links)
+            dtype = (
+                _PROFILED_DTYPES.get(x.dtypes()[0]) if x.flops() and x.name() in _PROFILED_MATMULS else None
+            )
+            yield ProfilerEvent(
+                x.name(), x.start_ns(), x.end_ns(), *where, *links, x.flops() if dtype else 0, dtype
+            )
 
 
 def is_profiler_on() -> bool:
