@@ -13,6 +13,7 @@ import torch
 
 from fusionbackend.debugging import limits
 from fusionbackend.debugging.labels import PREFIX, Label
+from fusionbackend.executors.work import Work
 from fusionbackend.lowering.symbolic.sizes import evaluate
 from fusionbackend.lowering.torch_internals import STALL_KERNEL, ProfilerEvent
 from fusionbackend.reporting.records import GraphReport, KernelTime, Place
@@ -76,8 +77,15 @@ class _Context:
         return self
 
 
-def _contexts(events: Sequence[ProfilerEvent]) -> Iterator[tuple[ProfilerEvent, _Context, _Context]]:
-    """Each event on the host, with the contexts around it and in it."""
+class _Nested(NamedTuple):
+    """An event on the host, with the contexts around it and in it."""
+
+    event: ProfilerEvent
+    outer: _Context
+    inner: _Context
+
+
+def _nested(events: Sequence[ProfilerEvent]) -> Iterator[_Nested]:
     stacks: dict[int, list[tuple[int, _Context]]] = defaultdict(list)
     for event in sorted((x for x in events if x.gpu is None), key=lambda x: (x.start, -x.end)):
         stack = stacks[event.thread]
@@ -85,25 +93,36 @@ def _contexts(events: Sequence[ProfilerEvent]) -> Iterator[tuple[ProfilerEvent, 
             stack.pop()
         outer = stack[-1][1] if stack else _Context()
         stack.append((event.end, outer.inside(event)))
-        yield event, outer, stack[-1][1]
+        yield _Nested(event, outer, stack[-1][1])
 
 
-def _gpu_times(events: Sequence[ProfilerEvent], device: torch.device) -> Iterator[tuple[_Context, str, int]]:
+def _gpu_times(
+    nested: Sequence[_Nested], events: Sequence[ProfilerEvent], device: torch.device
+) -> Iterator[tuple[_Context, str, int]]:
     # The driver's own events are numbered apart from torch's, and so may have the number of an op.
-    ranked = sorted(_contexts(events), key=lambda each: "::" in each[0].name)
-    launchers = {event.number: inner for event, _, inner in ranked}
+    ranked = sorted(nested, key=lambda each: "::" in each.event.name)
+    launchers = {event.number: inner for event, _, inner in ranked if event.number}
     for kernel in (each for each in events if each.gpu == device.index):
-        context = launchers.get(kernel.launcher, _Context()) if kernel.launcher else _Context()
-        yield context, kernel.name, kernel.end - kernel.start
+        yield launchers.get(kernel.launcher, _Context()), kernel.name, kernel.end - kernel.start
 
 
-def _cpu_times(events: Sequence[ProfilerEvent]) -> Iterator[tuple[_Context, str, int]]:
+def _cpu_times(nested: Sequence[_Nested]) -> Iterator[tuple[_Context, str, int]]:
     """There a step or an op is its own kernel. A step's time leaves out the steps that it holds."""
-    for event, outer, inner in _contexts(events):
+    for event, outer, inner in nested:
         if inner is not outer and (inner.label is not None or inner.op):
             yield inner, "", event.end - event.start
             if outer.label is not None or outer.op:
                 yield outer, "", event.start - event.end
+
+
+def _eager_work(nested: Sequence[_Nested]) -> dict[_Context, Work]:
+    """The FLOPs of matmuls. Under autocast or a subclass one holds another, and only the inner counts."""
+    found: dict[_Context, Work] = {}
+    matmuls = [each for each in nested if each.event.flops and each.inner.op]
+    for (event, _, inner), later in itertools.zip_longest(matmuls, matmuls[1:]):
+        if not (later and later.inner is inner and later.event.start < event.end):
+            found[inner] = Work(flops=found.get(inner, Work()).flops + event.flops, dtype=event.dtype)
+    return found
 
 
 def kernel_times(
@@ -112,7 +131,9 @@ def kernel_times(
     """For one of the `steps` that the events cover. A library call counts as one, whatever it launches."""
     rows: dict[object, KernelTime] = {}
     counted: set[object] = set()
-    times = _gpu_times(events, device) if device.type == "cuda" else _cpu_times(events)
+    nested = list(_nested(events))
+    times = _gpu_times(nested, events, device) if device.type == "cuda" else _cpu_times(nested)
+    eager_work = _eager_work(nested)
     for position, (context, kernel, nanoseconds) in enumerate(times):
         label = None if context.label is None else labels[context.label]
         caller = None if context.caller is None else labels[context.caller]
@@ -122,8 +143,8 @@ def kernel_times(
         if (call := context if label or context.op else position) not in counted:
             counted.add(call)
             row.calls += 1 / steps
-            if label:
-                _add_work(row, label, device, steps)
+            work, sizes = (label.work, label.sizes) if label else (eager_work.get(context, Work()), {})
+            _add_work(row, work, sizes, device, steps)
     return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
@@ -148,11 +169,11 @@ def _eager_row(context: _Context, kernel: str) -> KernelTime:
     return KernelTime(name, next(kinds, "other"), context.phase, "", Place("", 0))
 
 
-def _add_work(row: KernelTime, label: Label, device: torch.device, steps: int) -> None:
-    work = label.work
-    moved, flops = (evaluate(size, label.sizes) / steps for size in (work.moved_bytes, work.flops))
+def _add_work(row: KernelTime, work: Work, sizes: dict[str, int], device: torch.device, steps: int) -> None:
+    moved, flops = (evaluate(size, sizes) / steps for size in (work.moved_bytes, work.flops))
     row.moved_bytes += moved
     row.flops += flops
-    row.seconds_for_bytes += moved / limits.bytes_per_second(device)
+    if moved:
+        row.seconds_for_bytes += moved / limits.bytes_per_second(device)
     if flops and work.dtype and work.dtype.is_floating_point:
         row.seconds_for_flops += flops / limits.flops_per_second(device, work.dtype)

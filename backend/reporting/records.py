@@ -252,7 +252,7 @@ class KernelTime:
     place: Place
     calls: float = 0.0
     seconds: float = 0.0
-    # All of these are 0 if its work is not known.
+    # These are 0 where they are not known.
     moved_bytes: float = 0.0
     flops: float = 0.0
     # What those would take at the rates of the device's best copy and matmul.

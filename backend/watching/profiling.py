@@ -53,7 +53,7 @@ def _tracing(device: torch.device, with_host: bool) -> Iterator[list[ProfilerEve
     if is_gpu:  # Earlier kernels would have no label.
         torch.cuda.synchronize(device)
     with torch.autograd.profiler.profile(
-        use_device="cuda" if is_gpu else None, use_cpu=with_host, use_kineto=True
+        use_device="cuda" if is_gpu else None, use_cpu=with_host, with_flops=with_host, use_kineto=True
     ) as profiler:
         yield events
         if is_gpu:  # The profiler waits only for the current GPU.

@@ -139,6 +139,20 @@ def test_a_compiled_optimizer_is_no_forward(native):
     assert sorted(phases.values(), key=len) == [{"optimizer"}, {"forward", "backward"}]
 
 
+def test_a_matmul_outside_the_graphs_counts_once_under_autocast(native):
+    model, head = Layer().to(native.device), native.randn(WIDTH, 4 * WIDTH)
+    compiled = native.compile(model)
+
+    def step(x):
+        hidden = compiled(x)
+        with torch.autocast(native.device, torch.bfloat16):
+            return torch.mm(hidden, head)
+
+    products = [x for x in train(model, step).kernels if x.flops and not x.graph]
+    flops = {(x.name, x.phase): x.flops / PRODUCT_FLOPS for x in products if x.seconds_for_flops}
+    assert flops == pytest.approx({("aten::mm", "forward"): 1, ("aten::mm", "backward"): 2})
+
+
 def test_a_loop_without_updates_and_one_without_backward(cpu, monkeypatch):
     monkeypatch.setattr(steps, "MOST_BATCHES_IN_A_STEP", 4)
     step = cpu.compile(Layer())
