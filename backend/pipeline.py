@@ -27,6 +27,7 @@ from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.boundary import CompiledSubgraph
 from fusionbackend.runtime.comparison import Checked
 from fusionbackend.splitter import Fallback, Split, Subgraph, origin_of, split_graph
+from fusionbackend.splitter.origins import code_at
 from fusionbackend.splitter.weight import heaviest, ops_in, work_of
 from fusionbackend.watching import frames
 from fusionbackend.watching.calls import watched
@@ -64,7 +65,7 @@ def _compiled(compilation: Compilation, graph: fx.GraphModule, example_inputs: S
     calls = [node for node in graph.graph.nodes if node.op.startswith("call_")]
     start = origin_of(calls[0]) if calls else Origin()
     report, options = compilation.report, compilation.options
-    report.file, report.line = start.file, start.line
+    report.file, report.line, report.code = start.file, start.line, code_at(start.file, start.line)
     compilation.dump("dynamo_graph.py", lambda: graph.code)
 
     def whole_graph_falls_back(cause: Unsupported) -> Runner:

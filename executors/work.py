@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _THIN = (P.thin_product, P.partial_products)
 _CONVOLUTIONS = (P.convolution, P.convolution_backward)
 _DEPTHWISE = (P.depthwise, P.depthwise_sums)
+_READ_IN_FULL = (Kind.REDUCTION, Kind.SCATTER, Kind.LIBRARY)
 # The place of `transposed` among a convolution's settings.
 _TRANSPOSED = 3
 
@@ -35,11 +36,10 @@ class Work(NamedTuple):
     dtype: torch.dtype | None = None
 
 
-def work_of(region: Region, moved_bytes: Size, stored: Sequence[Value]) -> Work:
-    """`moved_bytes` is the region's own estimate, which also counts results that are never `stored`."""
+def work_of(region: Region, stored: Sequence[Value]) -> Work:
+    """`stored` are the results that reach memory."""
     kinds = {node: kind for node in region.roots if (kind := _kind_of(node))}
-    moved_bytes -= total(_bytes(root.output) for root in region.roots)
-    moved_bytes += total(_written_bytes(value, region.reads) for value in stored)
+    moved_bytes = _read_bytes(region) + total(_written_bytes(value, region.reads) for value in stored)
     if not kinds:
         return Work(_leading_origin(region.nodes), "elementwise", moved_bytes)
     counts = {node: _flops(node) for node in kinds}
@@ -53,6 +53,13 @@ def work_of(region: Region, moved_bytes: Size, stored: Sequence[Value]) -> Work:
 
 def _bytes(value: Value) -> Size:
     return value.numel * value.dtype.itemsize
+
+
+def _read_bytes(region: Region) -> Size:
+    """No more of a buffer is read than the region has elements, as when it picks one from each row."""
+    whole = (x for root in region.roots if root.prim.kind in _READ_IN_FULL for x in root.inputs)
+    reach = max((x.numel for x in (*whole, *(root.output for root in region.roots))), key=hint)
+    return total(min(x.numel, reach, key=hint) * x.dtype.itemsize for x in region.reads)
 
 
 def _written_bytes(value: Value, reads: Collection[Value]) -> Size:
@@ -90,12 +97,24 @@ def _flops(node: Node) -> Size | None:
     ):
         return None
     if node.prim in P.ATTENTION:
-        if node.params["window"] is not None or set(node.params["extras"]) - {"bias", "seed"}:
-            return None
-        return products_of(node) * (1 if node.params["causal"] else 2)
+        return _attention_flops(node)
     if node.prim in _CONVOLUTIONS:
         y, x, weight = (node.output, *node.inputs[:2]) if node.prim is P.convolution else node.inputs
         return 2 * (x if node.params["settings"][_TRANSPOSED] else y).numel * product(weight.shape[1:])
     if node.prim in _THIN:
         return 2 * node.inputs[0].numel * node.output.shape[-1]
     return 0 if node.prim is P.write_rows and len(node.inputs) == 2 else 2 * products_of(node)
+
+
+def _attention_flops(node: Node) -> Size | None:
+    """Dynamic lengths are padded for cuDNN, which gets the true ones as constants."""
+    query, key, _, *rest = P.attended(node)
+    extras = dict(zip(node.params["extras"], rest))
+    lengths = [
+        P.constant_value(extras[name]) if name in extras else x.shape[2]
+        for name, x in (("query_lengths", query), ("key_lengths", key))
+    ]
+    if node.params["window"] is not None or "document_starts" in extras or None in lengths:
+        return None
+    matmuls = 2 if node.prim is P.attention else 5
+    return product([*query.shape[:2], *lengths, query.shape[3], matmuls, 1 if node.params["causal"] else 2])

@@ -139,7 +139,7 @@ def _failures(run: _Run) -> Iterator[Finding]:
     for graph, subgraph in run.subgraphs():
         for each in (failure for report in subgraph.passes for failure in report.failures):
             cause, times = f"{each}. The next executor runs it instead.", _calls(graph)
-            place = Place(graph.file, graph.line)
+            place = Place(graph.file, graph.line, code=graph.code)
             yield Finding("executor_failure", place, cause, remedies.FAILURE, times * _CUT_SECONDS, times)
 
 
@@ -257,7 +257,7 @@ def _missed_cuda_graphs(run: _Run) -> Iterator[Finding]:
             for why in report.without_graph:
                 if remedy := remedies.matching(remedies.NO_CUDA_GRAPH, why):
                     cause = f"The host launches {counted(launches, 'kernel')} one by one, since {why}."
-                    place = Place(graph.file, graph.line)
+                    place = Place(graph.file, graph.line, code=graph.code)
                     yield Finding("cuda_graphs", place, cause, remedy, graph.calls * seconds, graph.calls)
 
 

@@ -173,6 +173,8 @@ class GraphReport(Printable):
     calls: int = 0
     # What each call loses by waits for the GPU, and by fast paths that it misses.
     losses: list[Finding] = field(default_factory=list)
+    # The text of its first line.
+    code: str = ""
 
     @property
     def fallbacks(self) -> list[Fallback]:

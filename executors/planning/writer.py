@@ -300,7 +300,7 @@ class FunctionWriter:
         region.emit(self)
         self.results.append([x for x in region.writes if x in self._names and not x.type.opaque])
         step.results = list(map(self.operand, self.results[-1]))
-        step.work = work_of(region, moved, self.results[-1])
+        step.work = work_of(region, self.results[-1])
         if region.obstacle:
             step.obstacle = region.obstacle
         elif any(value.device != self.gpu for value in (*region.reads, *(x.output for x in region.roots))):

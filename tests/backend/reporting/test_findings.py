@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusionbackend as fb
 from fusionbackend.compiling import missed_paths
+from fusionbackend.lowering.transforms.rows import skipping
 from fusionbackend.reporting import output, remedies
 from fusionbackend.reporting.records import Place, WaitReport
 from fusionbackend.watching import waits
@@ -362,7 +363,8 @@ def test_logits_that_are_returned():
         compiled(lambda *given: step(*given)[0])(*inputs)
 
 
-def test_an_op_that_keeps_padding_from_being_skipped():
+def test_an_op_that_keeps_padding_from_being_skipped(monkeypatch):
+    monkeypatch.setattr(skipping, "_ON_CPU", (8, 1))
     layer, head = torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)
 
     def step(x, labels, mixes):

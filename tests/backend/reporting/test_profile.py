@@ -13,6 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusionbackend as fb
 from fusionbackend.debugging import labels, limits, traces
+from fusionbackend.executors import work
+from fusionbackend.executors.cudnn.lengths import with_lengths
+from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.ir import Builder, TensorType
+from fusionbackend.lowering.ir.matching import base_of
+from fusionbackend.lowering.symbolic.sizes import symbol
 from fusionbackend.lowering.torch_internals import ProfilerEvent
 from fusionbackend.reporting import folding
 from fusionbackend.reporting.records import KernelTime, Place, SavedMemory
@@ -205,6 +211,25 @@ def test_flops_follow_the_sizes_and_leave_out_what_a_causal_mask_hides(native):
         assert (found[kind, "forward"], found[kind, "backward"]) == pytest.approx(flops)
 
 
+def test_a_kernel_that_picks_from_a_table_reads_only_what_it_picks(triton):
+    step = triton.compile(lambda table, index: table.exp().flatten(0, 1).gather(1, index) * 2)
+    table, index = triton.randn(4, 4, 64, grad=False), triton.randint(0, 64, 16, 1)
+    for _ in range(ENOUGH_STEPS):
+        step(table, index)
+    (kernel,) = (each for each in fb.current_report().profile.kernels if each.graph)
+    assert kernel.moved_bytes == pytest.approx(16 * (4 + 8 + 4))
+
+
+def test_attention_that_is_padded_for_cudnn_counts_its_true_lengths():
+    length, builder = symbol("s0", 32, 2), Builder()
+    x = builder.input(TensorType((2, 3, length, 16), torch.bfloat16, torch.device("cpu")))
+    settings = {"kernel": "cudnn", "extras": (), "dropout": 0, "causal": True, "window": None, "scale": None}
+    plain = builder.apply(P.attention, [x] * 3, settings)[0].node
+    padded = base_of(with_lengths(plain, [x] * 3)[0]).node
+    assert "key_lengths" in padded.params["extras"]
+    assert work._flops(padded) == work._flops(plain) == 2 * x.numel * length
+
+
 def test_a_compilation_starts_the_warm_up_again(cpu):
     model, other = Model(), cpu.compile(lambda x: x + 1)
 
@@ -250,7 +275,8 @@ def test_the_file_is_written_again_at_exit(cpu, profile_file):
     assert (report.profile, report.graphs[0].calls) == (profile, 20)
 
 
-def test_sizes_from_the_data_and_skipped_rows_count_as_they_were(cpu):
+def test_sizes_from_the_data_and_skipped_rows_count_as_they_were(cpu, monkeypatch):
+    monkeypatch.setattr("fusionbackend.lowering.transforms.rows.skipping._ON_CPU", (8, 1))
     head = torch.nn.Linear(256, 256, bias=False)
     targets = torch.arange(128).masked_fill(torch.arange(128) >= 32, -100)
     skipping = cpu.compile(lambda x: (F.cross_entropy(logits := head(x), targets), logits))
@@ -304,9 +330,9 @@ def on_gpu(name, start, end, launcher=0):
 
 def test_idle_time_is_that_of_the_middle_step_and_streams_overlap():
     marks = [on_gpu("at::cuda::spin_kernel(long)", start, start + 1) for start in (100, 200, 900, 990)]
-    work = [on_gpu("a", 50, 90), on_gpu("b", 110, 150), on_gpu("nccl", 120, 160), on_gpu("c", 180, 220)]
+    kernels = [on_gpu("a", 50, 90), on_gpu("b", 110, 150), on_gpu("nccl", 120, 160), on_gpu("c", 180, 220)]
     elsewhere = ProfilerEvent("d", 100, 200, gpu=1)
-    span = traces.middle_step([*work, elsewhere, *marks], torch.device("cuda", 0))
+    span = traces.middle_step([*kernels, elsewhere, *marks], torch.device("cuda", 0))
     assert span == pytest.approx((100e-9, 70e-9))
 
 
