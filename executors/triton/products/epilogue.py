@@ -125,7 +125,8 @@ class ReadBackEpilogue(Epilogue):
 
         def stays_below(limit: int, index: Size, end: int) -> bool:
             """Whether the shifted index, which is below `end` before, lies between zero and the limit."""
-            bounds = [(x.op, x.data[1]) for x in term.args[:guard_count] if x.data and x.data[0] == index]
+            guards = (x for x in term.args[:guard_count] if x.op in ("below", "at_least"))
+            bounds = [(x.op, x.data[1]) for x in guards if x.data[0] == index]
             low = max((n for op, n in bounds if op == "at_least" and isinstance(n, int)), default=0)
             high = min((n for op, n in bounds if op == "below" and isinstance(n, int)), default=end)
             return low + shift >= 0 and high + shift <= limit

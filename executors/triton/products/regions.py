@@ -137,7 +137,7 @@ def _epilogues(
     domains = () if kernel and kernel.fixed_domain else _domains(main, count, may_trim)
     bodies = [Epilogue(placement, domain, products, roots) for domain in domains]
     # The factors of a short product would not fit beside those of two programs.
-    if kernel and not short and (columns := _columns_of_work(main, kernel)):
+    if kernel and not short and (columns := _columns_of_work(main, kernel)) is not None:
         bodies.append(ReadBackEpilogue(placement, products, roots, columns))
     for body in bodies:
         body.keep(lambda buffer: readers[buffer] > inside[buffer])
