@@ -27,6 +27,7 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune-no-cudagraphs": {"autotune": True, "cudagraphs": "off"},
 }
 _RUNNERS = ("eager", "inductor", "auto")
+_RECIPES = ("tensor", "row")
 _LEVELS = ("debug", "info", "warning", "error")
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 
@@ -62,6 +63,20 @@ def _runner(value: Any) -> str:
     if word not in _RUNNERS:
         raise ValueError(_unknown("runner", word, _RUNNERS))
     return word
+
+
+def _recipe(value: Any) -> str | None:
+    word = str(value).strip().lower()
+    if word in _FLAGS:
+        return "default" if _FLAGS[word] else None
+    if word not in _RECIPES:
+        raise ValueError(_unknown("recipe", word, [*_RECIPES, "on", "off"]))
+    return word
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple | set) else str(value).split(",")
+    return tuple(sorted({name for item in items if (name := str(item).strip())}))
 
 
 def _ops(value: Any) -> frozenset[str]:
@@ -181,6 +196,10 @@ class Options:
     skip_rows: bool = _switch(_flag, lambda: False)
     # Add large gradients into an existing `.grad` in the kernels that make them.
     add_into_grad: bool = _switch(_flag, lambda: False)
+    # The recipe by which large linear layers run in FP8.
+    fp8: str | None = _switch(_recipe, lambda: None)
+    # Modules that keep their precision under `fp8`.
+    fp8_exclude: tuple[str, ...] = _switch(_names, tuple)
     # Where to write the report.
     report: str | Path | None = _switch(_report_target, lambda: None)
     # A folder for every stage and kernel.
