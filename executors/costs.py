@@ -10,6 +10,7 @@ from fusionbackend.lowering.symbolic.sizes import Size, hint, product
 BYTES_PER_PICOSECOND = 3
 _NARROW_PRODUCTS_PER_PICOSECOND = 350
 _WIDE_PRODUCTS_PER_PICOSECOND = 25
+_FLOAT8_PRODUCTS_PER_PICOSECOND = 650
 # About this many elementwise nodes share a kernel's reads and writes.
 _FUSED_NODES = 8
 
@@ -30,6 +31,8 @@ def likely_picoseconds(node: Node) -> float:
 def arithmetic_picoseconds(node: Node) -> Size:
     if (products := _products(node)) == 0:
         return 0
+    if node.prim is P.scaled_matmul:
+        return floor_div(products, _FLOAT8_PRODUCTS_PER_PICOSECOND)
     is_narrow = node.inputs[0].dtype in LOW_PRECISION
     return floor_div(
         products, _NARROW_PRODUCTS_PER_PICOSECOND if is_narrow else _WIDE_PRODUCTS_PER_PICOSECOND
@@ -37,7 +40,7 @@ def arithmetic_picoseconds(node: Node) -> Size:
 
 
 def _products(node: Node) -> Size:
-    if node.prim is P.matmul:
+    if node.prim in (P.matmul, P.scaled_matmul):
         return node.output.numel * node.inputs[0].shape[-1]
     if node.prim is P.write_rows:
         return node.inputs[1].numel * node.output.shape[1]

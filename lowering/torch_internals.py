@@ -463,6 +463,18 @@ def convolves_by_cudnn(x: torch.Tensor, weight: torch.Tensor, settings: Sequence
     return bool(torch._C._select_conv_backend(x, weight, None, *settings).name == "Cudnn")
 
 
+def scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    is_fast: bool,
+    out: torch.Tensor,
+) -> torch.Tensor:
+    return torch._scaled_mm(a, b, a_scale, b_scale, bias, None, out.dtype, is_fast, out=out)
+
+
 def stall_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

@@ -16,7 +16,7 @@ def install():
     from triton.runtime import interpreter
 
     np.seterr(all="ignore")
-    _round_to_bfloat16(interpreter)
+    _round_narrow_floats(interpreter)
     _allow_run_time_loop_bounds(interpreter)
     _type_comparisons(interpreter)
     _supply_libdevice(interpreter)
@@ -25,12 +25,19 @@ def install():
     _check_addresses(interpreter)
 
 
-def _round_to_bfloat16(interpreter):
+def _round_narrow_floats(interpreter):
     import triton.language as tl
 
     convert = interpreter._convert_float
 
+    float8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+
     def convert_float(data, source, target, rounding):
+        if source == tl.float32 and target in float8:
+            largest = torch.finfo(float8[target]).max
+            return torch.tensor(data).clamp(-largest, largest).to(float8[target]).view(torch.uint8).numpy()
+        if source in float8 and target == tl.float32:
+            return torch.tensor(data).view(float8[source]).float().numpy()
         if (source, target) == (tl.float32, tl.bfloat16):
             return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
         if (source, target) == (tl.bfloat16, tl.float32):

@@ -18,7 +18,7 @@ from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
 from fusionbackend.lowering.autodiff.vjp import active_values, reaching
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.ir import Program
-from fusionbackend.lowering.ir.stages import Context, Stage, Watcher, run_stages
+from fusionbackend.lowering.ir.stages import Context, Float8Request, Stage, Watcher, run_stages
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.transforms.assumptions import Check, split_off_check
@@ -130,6 +130,7 @@ def derive(
     watch: Watcher | None,
     saved_numbers: Sequence[Sequence[int]] | None = None,
     may_bound: bool = False,
+    float8: Float8Request | None = None,
 ) -> Derivation:
     """With the `saved_numbers` of an earlier derivation of the subgraph, this one saves the same values."""
     fusers = [executor for executor in executors if executor.fuses]
@@ -144,6 +145,7 @@ def derive(
         takes_flags=lambda node: any(each.takes_flags and each.claims(node) for each in executors),
         may_bound=may_bound,
         tell=told.append,
+        float8=float8,
     )
 
     opened = program = run_stages(transforms.OPENING, lowered.program, context, watch)
@@ -181,7 +183,7 @@ def _differentiate_bodies(
         inner = Border(
             [x.strides for x in inputs], needs, results, (), range(len(results)), border.memory_budget
         )
-        found = derive(Lowered(body, inputs, results, [], []), inner, executors, False, None)
+        found = derive(Lowered(body, inputs, results, [], []), inner, executors, False, None, float8=context.float8)
         for line in found.rewrites:
             context.tell(line)
         backward, _, receivers = (

@@ -12,6 +12,7 @@ import torch
 from fusionbackend.compiling.cached_passes import CachedPass, Derived, cached_fact, cached_pass
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.derivation import Derivation, derive
+from fusionbackend.compiling.float8 import float8_request
 from fusionbackend.compiling.missed_paths import Miss, missed_paths
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import Executor
@@ -21,7 +22,7 @@ from fusionbackend.lowering.autodiff.saving import draws
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.ir import Program, TensorType
 from fusionbackend.lowering.ir.fingerprint import fingerprint
-from fusionbackend.lowering.ir.stages import Watcher
+from fusionbackend.lowering.ir.stages import Float8Request, Watcher
 from fusionbackend.lowering.modes import KernelSettings
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
@@ -66,7 +67,11 @@ class Source:
     @functools.cached_property
     def key(self) -> str:
         lowered = self.lowered
-        return fingerprint(lowered.program, vars(self.border), lowered.write_backs, lowered.is_backward)
+        return fingerprint(lowered.program, vars(self.border), lowered.write_backs, lowered.is_backward, self.float8)
+
+    @functools.cached_property
+    def float8(self) -> Float8Request | None:
+        return float8_request(self.lowered.program, self.compilation.options)
 
 
 @dataclass
@@ -212,7 +217,7 @@ class CompiledProgram:
         if self._derivation is None:
             source, numbers = self._source, self._saved_numbers
             given = (source.lowered, source.border, source.compilation.executors)
-            found = derive(*given, self._may_assume, watch, numbers, self._may_bound)
+            found = derive(*given, self._may_assume, watch, numbers, self._may_bound, source.float8)
             if numbers is not None and fingerprint(found.split[0]) != self.summary.fingerprint:
                 raise FusionBackendError(
                     "a cached forward differs from the one derived now; delete the cache"

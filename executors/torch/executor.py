@@ -10,6 +10,7 @@ from fusionbackend.executors.interface import LibraryCall, Region
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.torch.convolution import convolve_into, is_for_cudnn, with_biases_apart
+from fusionbackend.executors.torch.float8 import emit_scaled_matmul, with_factors_turned
 from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.executors.torch.unfused import UnfusedExecutor
 from fusionbackend.lowering import prims as P
@@ -34,6 +35,8 @@ class TorchCall(LibraryCall):
         # Only cuBLAS gives float32 sums of narrower operands.
         if node.prim is P.matmul and (node.output.device.type == "cuda" or not node.params):
             _emit_matmul(node, writer)
+        elif node.prim is P.scaled_matmul:
+            emit_scaled_matmul(node, writer)
         elif is_for_cudnn(node) and len(node.inputs) == 2:
             arguments = [writer.allocate(node.output), *map(writer.operand, node.inputs)]
             arguments.append(writer.literal(node.params["settings"]))
@@ -146,6 +149,7 @@ class TorchExecutor(UnfusedExecutor):
     def prepare(self, program: Program, input_strides: Sequence[Shape | None], owned: Set[Node]) -> Program:
         on_gpu = {node for node in owned if node.output.device.type == "cuda"}
         program = _with_products_in_rows(pad_matmuls(program, input_strides, on_gpu))
+        program = with_factors_turned(program, input_strides)
         return _with_attention_written_out(with_biases_apart(program), owned)
 
     def region(self, root: Node, placement: Placement) -> Region:

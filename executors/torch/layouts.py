@@ -6,8 +6,9 @@ from fusionbackend.executors.interface import Layouts
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
+from fusionbackend.lowering.symbolic.arithmetic import exact_quotient
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
-from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order
+from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order, same_layout
 
 _ROW_MAJOR_SOLVERS = ("matrix_exp", "pseudoinverse")
 
@@ -16,6 +17,8 @@ class TorchLayouts(Layouts):
     def suits(self, node: Node, position: int, layout: Strided) -> bool:
         if node.prim is P.matmul:
             return position == 2 or _is_matrix(layout)
+        if node.prim is P.scaled_matmul:
+            return same_layout(layout.shape, layout.strides, scaled_operand_strides(node, position))
         if node.prim in (P.grouped_matmul, P.grouped_outer):
             return position == 2 or _suits_grouped_product(layout)
         if node.prim is P.write_rows:
@@ -25,6 +28,9 @@ class TorchLayouts(Layouts):
             stretched = any(stride == 0 and size != 1 for size, stride in zip(layout.shape, layout.strides))
             return (layout.strides[-1] == 1 or layout.shape[-1] == 1) and (is_bias or not stretched)
         return True
+
+    def preferred(self, node: Node, position: int) -> Shape | None:
+        return scaled_operand_strides(node, position) if node.prim is P.scaled_matmul else None
 
     def forecast(self, node: Node, operands: Sequence[Shape | None]) -> list[Shape] | None:
         if node.prim in P.ATTENTION:
@@ -44,7 +50,21 @@ class TorchLayouts(Layouts):
         return node.inputs[1] if node.prim is P.attention_backward and position == 0 else None
 
     def can_write(self, node: Node, layout: Strided) -> bool:
+        if node.prim is P.scaled_matmul:
+            return _can_swap_factors(node) and layout.strides == dense_strides(layout.shape, (1, 0))
         return node.prim is P.matmul and len(layout.shape) == 2 and _is_matrix(layout)
+
+
+def scaled_operand_strides(node: Node, position: int) -> Shape:
+    """The second factor of a float8 product lies in columns, and all else in rows."""
+    return dense_strides(node.inputs[position].shape, (1, 0) if position == 1 else (0, 1))
+
+
+def _can_swap_factors(product: Node) -> bool:
+    """With scales for rows, the library takes e5m2 only as the first factor."""
+    a, b, _, _, *bias = product.inputs
+    is_aligned = exact_quotient(a.shape[0], P.FLOAT8_ALIGNMENT) is not None
+    return is_aligned and not bias and (P.has_one_scale_each(product) or a.dtype is b.dtype)
 
 
 def _is_matrix(layout: Strided) -> bool:

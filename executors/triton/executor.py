@@ -32,7 +32,7 @@ from fusionbackend.executors.triton.products.vectors import VectorKernel, with_v
 from fusionbackend.executors.tuning import competition
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primitive, Program, Value
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION, has_float8
 from fusionbackend.lowering.symbolic.sizes import Shape, depends_on_data
 
 # Earlier cards have neither the products nor the approximate instructions that the attention kernels use.
@@ -116,11 +116,13 @@ class TritonExecutor(Executor):
             return True
         if not is_fusible(node, self._device_type):
             return False
+        if any(x.dtype in FLOAT8 for x in (*node.inputs, node.output)) and not has_float8(node.output.device):
+            return False
         if node.prim is P.scatter:
             dtype = node.output.dtype
             summable = not node.params["accumulate"] or dtype.itemsize >= 4 or dtype.is_floating_point
             return summable and not torch.are_deterministic_algorithms_enabled()
-        if node.prim.kind is Kind.POINTWISE and node.prim is not P.convert:
+        if node.prim.kind is Kind.POINTWISE and node.prim not in (P.convert, P.saturate):
             return formula(node.prim.name, node.inputs[-1].dtype) is not None
         return True
 

@@ -10,7 +10,7 @@ from fusionbackend.executors.interface import Executor, Region, name_after_ops
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.triton.codegen import schedule as tuning
-from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain
+from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain, transposing_order
 from fusionbackend.executors.triton.codegen.loops import write_kernel
 from fusionbackend.executors.triton.codegen.packed import Member
 from fusionbackend.executors.triton.codegen.source import KernelSource
@@ -28,6 +28,7 @@ class Root:
         self.placement = placement
         self.domain = own_domain(node, placement)
         self.count = self.domain.rows * self.domain.columns if self.domain else iterated(node).numel
+        self.transposes = transposing_order(node, placement) is not None
         self._bodies: dict[Domain, Body] = {}
 
     def alone_in(self, domain: Domain) -> Body:
@@ -176,6 +177,8 @@ def _misfit(members: Sequence[Root], domain: Domain) -> str | None:
         return "a scatter runs alone"
     if len({member.node.output.device for member in members}) > 1:
         return "they are on different devices"
+    if any(member.domain for member in members) and any(member.transposes for member in members):
+        return "a transpose needs square tiles"
     strips = [member.node.params["strips"] for member in members if member.node.prim is P.strip_sums]
     reduces_rows = any(member.domain and member.node.prim is not P.strip_sums for member in members)
     counts = [domain.rows * domain.columns, *([domain.rows] if reduces_rows else [])]

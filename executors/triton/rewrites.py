@@ -12,6 +12,7 @@ from fusionbackend.executors.triton.attention.regions import (
     with_channels_together,
 )
 from fusionbackend.executors.triton.codegen import schedule as tuning
+from fusionbackend.executors.triton.maxima import ScaleMaxima
 from fusionbackend.executors.triton.products import groups
 from fusionbackend.executors.triton.products.thin import in_parts
 from fusionbackend.lowering import prims as P
@@ -36,7 +37,7 @@ def prepare(
     shared_bytes: int,
 ) -> Program:
     natural = natural_strides(program, input_strides, lambda _: ATTENTION_LAYOUTS)
-    whole = _read_whole(program)
+    whole, maxima = _read_whole(program), ScaleMaxima(program)
 
     def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
         if node in owned and node.prim in P.SCORED_ATTENTION and "tiles" in node.params["extras"]:
@@ -52,6 +53,11 @@ def prepare(
             return [P.scatter(base, *rest, **node.params)]
         if node in owned and node.prim in (P.gather, P.pick) and node.output not in whole:
             return [_with_indices_checked(node, *operands)]
+        if node in owned and (partial := maxima.of_rows(node, operands, natural)):
+            last = P.amax(partial, dims=(0, 1)).node
+            assert last
+            (total,) = _in_two_stages(last, partial, row_major_strides(partial.shape), processors) or last.outputs
+            return [P.reshape(total, shape=node.output.shape)]
         if node in owned and node.prim.kind is Kind.REDUCTION:
             return _in_two_stages(node, operands[0], natural[node.inputs[0]], processors)
         return None

@@ -5,6 +5,7 @@ from fusionbackend.lowering.aten import (
     distances,
     factories,
     flex_parts,
+    float8,
     grouped,
     indexing,
     linalg,

@@ -24,12 +24,25 @@ DTYPES = {
     torch.int64: DType("i64", "int64", "Int", "INT64"),
     # Only foreign code makes and reads it, as the state of a generator that its backward needs.
     torch.uint64: DType("u64", "uint64"),
+    torch.float8_e4m3fn: DType("e4m3", "float8e4nv", computed_in=torch.float32),
+    torch.float8_e5m2: DType("e5m2", "float8e5", computed_in=torch.float32),
     torch.float16: DType("f16", "float16", "Half", "HALF", computed_in=torch.float32),
     torch.bfloat16: DType("bf16", "bfloat16", "BFloat16", "BFLOAT16", computed_in=torch.float32),
     torch.float32: DType("f32", "float32", "Float", "FLOAT"),
     torch.float64: DType("f64", "float64", "Double"),
 }
-LOW_PRECISION = tuple(dtype for dtype, facts in DTYPES.items() if facts.computed_in)
+LOW_PRECISION = tuple(dtype for dtype, facts in DTYPES.items() if facts.computed_in and dtype.itemsize == 2)
+# These are only cast, moved, and multiplied by `scaled_matmul`.
+FLOAT8 = tuple(dtype for dtype in DTYPES if dtype.is_floating_point and dtype.itemsize == 1)
+# That of the first NVIDIA cards that convert and multiply them.
+_FLOAT8_CAPABILITY = (8, 9)
+
+
+def has_float8(device: torch.device) -> bool:
+    """Other devices than GPUs emulate it."""
+    if device.type != "cuda":
+        return True
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= _FLOAT8_CAPABILITY
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -16,6 +16,13 @@ from fusionbackend.lowering.ir.verify import verify
 Watcher = Callable[[str, Program, float], None]
 
 
+class Float8Request(NamedTuple):
+    """What the switches `fp8` and `fp8_exclude` say."""
+
+    recipe: str
+    excluded: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Context:
     """What a stage may know besides its program."""
@@ -37,6 +44,8 @@ class Context:
     may_bound: bool = False
     # Puts a line in the report, on a rewrite that users look for.
     tell: Callable[[str], None] = lambda _: None
+    # Set if large linear layers are to run in float8.
+    float8: Float8Request | None = None
 
 
 class Stage(NamedTuple):

@@ -3,6 +3,14 @@
 from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
 from fusionbackend.lowering.prims.depthwise import depthwise, depthwise_sums
 from fusionbackend.lowering.prims.effects import assertion, assumption
+from fusionbackend.lowering.prims.float8 import (
+    FLOAT8_ALIGNMENT,
+    Rounding,
+    has_one_scale_each,
+    multiply_scaled,
+    saturate,
+    scaled_matmul,
+)
 from fusionbackend.lowering.prims.foreign import foreign, generator_state, require_zero, wait
 from fusionbackend.lowering.prims.grouped import (
     grouped_matmul,
@@ -26,6 +34,7 @@ from fusionbackend.lowering.prims.linalg import (
     convolution_backward,
     matmul,
     plain_product,
+    rounding_of,
     turned_factors,
     write_rows,
 )

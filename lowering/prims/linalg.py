@@ -18,6 +18,7 @@ from fusionbackend.lowering.ir import (
     same_type,
 )
 from fusionbackend.lowering.ir.matching import Uses
+from fusionbackend.lowering.prims.float8 import Rounding
 from fusionbackend.lowering.symbolic.sizes import Shape
 
 
@@ -25,12 +26,13 @@ class Matmul(Primitive):
     """`a @ b` for matrices or batches of them, plus an addend of the result's type if one is given.
 
     Once gradients are derived, `dtype` may ask for the float32 sums of narrower operands.
+    With `float8`, it and its gradients are to round their factors, which a later stage writes out.
     """
 
     kind = Kind.LIBRARY
 
     def infer(
-        self, a: TensorType, b: TensorType, addend: TensorType | None = None, dtype: torch.dtype | None = None
+        self, a: TensorType, b: TensorType, addend: TensorType | None = None, dtype: torch.dtype | None = None, float8: Rounding | None = None
     ) -> TensorType:
         require(len(a.shape) in (2, 3) and a.dtype == b.dtype, "the operands differ")
         require((*a.shape[:-2], a.shape[-1]) == b.shape[:-1], "the shapes do not match")
@@ -50,11 +52,12 @@ class Matmul(Primitive):
             return a @ b
         return (torch.addmm if a.dim() == 2 else torch.baddbmm)(addend, a, b)
 
-    def vjp(self, primal: Primal, g: Value) -> list[Value | None]:
+    def vjp(self, primal: Primal, g: Value, float8: Rounding | None = None) -> list[Value | None]:
         a, b, *addend = primal.inputs
+        left, right = ({"float8": float8._replace(cotangent=i)} if float8 else {} for i in range(2))
         return [
-            matmul(g, P.transpose(b)) if primal.needs[0] else None,
-            matmul(P.transpose(a), g) if primal.needs[1] else None,
+            matmul(g, P.transpose(b), **left) if primal.needs[0] else None,
+            matmul(P.transpose(a), g, **right) if primal.needs[1] else None,
             *(g for _ in addend),
         ]
 
@@ -137,8 +140,12 @@ convolution = Convolution("convolution")
 convolution_backward = ConvolutionBackward("convolution_backward")
 
 
+def rounding_of(node: Node) -> Rounding | None:
+    return node.params.get("float8") if node.prim is matmul else None
+
+
 def plain_product(value: Value, uses: Uses | None = None) -> Node | None:
-    """The matmul that makes a value, unless it adds to something, widens, or has several of these `uses`."""
+    """The matmul that makes a value, unless it adds, widens, rounds, or has several of these `uses`."""
     node = value.made_by(matmul) if uses is None else uses.sole(value, matmul)
     return node if node and len(node.inputs) == 2 and not node.params else None
 

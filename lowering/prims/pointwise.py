@@ -18,7 +18,7 @@ from fusionbackend.lowering.ir import (
     require,
     same_type,
 )
-from fusionbackend.lowering.ir.dtypes import compute_dtype
+from fusionbackend.lowering.ir.dtypes import FLOAT8, compute_dtype
 from fusionbackend.lowering.symbolic.sizes import Expr
 
 # Takes the cotangent, the result and the operands.
@@ -126,6 +126,17 @@ class Convert(Pointwise):
         if inner and x.builder.values_only and holds_exactly(x.dtype, inner.inputs[0].dtype):
             return convert(inner.inputs[0], dtype)
         return super().fold(x, dtype=dtype)
+
+    def fold_values(self, x: Value, dtype: torch.dtype) -> Value | None:
+        """A clamp to the range of a float8 type is part of the card's cast."""
+        if dtype not in FLOAT8 or x.dtype is not torch.float32:
+            return None
+        for clamp, bound in ((minimum, torch.finfo(dtype).max), (maximum, torch.finfo(dtype).min)):
+            node = x.made_by(clamp)
+            if node is None or P.constant_value(node.inputs[1]) != bound:
+                return None
+            x = node.inputs[0]
+        return P.saturate(x, dtype=dtype)
 
 
 def holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:

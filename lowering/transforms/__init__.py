@@ -9,6 +9,9 @@ from fusionbackend.lowering.transforms.chained_products import chain_products
 from fusionbackend.lowering.transforms.early_copies import hoist_copies
 from fusionbackend.lowering.transforms.experts.permutations import invert_permutations
 from fusionbackend.lowering.transforms.experts.routing_weights import weigh_narrow_rows
+from fusionbackend.lowering.transforms.float8.layers import choose_layers
+from fusionbackend.lowering.transforms.float8.products import multiply_in_float8
+from fusionbackend.lowering.transforms.float8.rounding import round_layers
 from fusionbackend.lowering.transforms.heads.chunking import chunk_losses
 from fusionbackend.lowering.transforms.joined_slices import join_slices
 from fusionbackend.lowering.transforms.pooling import write_out_pooling
@@ -26,13 +29,16 @@ BEFORE_DIFFERENTIATION = [
     Stage("written_out_attention", fuse_written_out_attention),
     Stage("flag_plain_scores", flag_plain_scores),
     Stage("write_out_pooling", write_out_pooling),
+    Stage("choose_float8_layers", choose_layers),
     Stage("merge_siblings", merge_siblings),
     Stage("weigh_narrow_rows", weigh_narrow_rows),
     Stage("invert_permutations", invert_permutations),
     Stage("chunk_losses", chunk_losses),
     Stage("take_thin_products", take_thin_products),
+    Stage("round_float8_layers", round_layers),
 ]
 ON_FORWARD = [
+    Stage("multiply_in_float8", multiply_in_float8),
     Stage("round_short_products", round_short_products),
     Stage("hoist_copies", hoist_copies),
 ]
@@ -40,6 +46,7 @@ ON_BACKWARD = [
     Stage("take_thin_products", take_thin_products),
     Stage("round_short_products", round_short_products),
     Stage("join_slices", join_slices),
+    Stage("multiply_in_float8", multiply_in_float8),
     Stage("chain_products", chain_products),
     Stage("widen_gradients", widen_gradients),
     Stage("scatter_onto_sums", scatter_onto_sums),

@@ -23,10 +23,10 @@ def merge_siblings(program: Program, context: Context) -> Program:
     active = active_values(program.nodes, list(itertools.compress(program.inputs, context.needs_gradient)))
     families: dict[object, list[Node]] = {}
     for node in program.nodes:
-        if node.prim is P.matmul and node.output.rank == 2 and all(map(_is_weight, node.inputs[1:])):
+        if node.prim is P.matmul and node.output.rank == 2 and all(map(is_weight, node.inputs[1:])):
             needs = tuple(operand in active for operand in node.inputs[1:])
             if isinstance(node.output.shape[1], int) and all(map(_bias_of, node.inputs[2:])):
-                families.setdefault((node.inputs[0], needs, node.scope), []).append(node)
+                families.setdefault((node.inputs[0], needs, node.scope, P.rounding_of(node)), []).append(node)
     groups = [_worth_merging(family, family[0].output in active) for family in families.values()]
     group_of = {node: group for group in groups for node in group}
     if not group_of:
@@ -35,7 +35,7 @@ def merge_siblings(program: Program, context: Context) -> Program:
     return rewriter.run(lambda node, _: _merge(group_of[node], rewriter) if node in group_of else None)
 
 
-def _is_weight(value: Value) -> bool:
+def is_weight(value: Value) -> bool:
     """Whether it is an input, at most viewed and cast, and so is there before any sibling runs."""
     return base_of(value, Kind.VIEW, P.convert, P.stop_gradient).node is None
 
@@ -77,7 +77,7 @@ def _merge(group: Sequence[Node], copies: Rewriter) -> list[Value]:
     copies.builder.enter(group[0])
     weight = P.cat(*weights, dim=1)
     addend = [P.broadcast_to(P.cat(*biases, dim=1), (x.shape[0], weight.shape[1]))] if biases else []
-    joined = P.matmul(x, weight, *addend)
+    joined = P.matmul(x, weight, *addend, **group[0].params)
     start: Size = 0
     for node in group:
         copies.values[node.output] = P.narrow(joined, 1, start, node.output.shape[1])

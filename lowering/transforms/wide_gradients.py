@@ -27,11 +27,17 @@ def widen_gradients(program: Program, context: Context) -> Program:
     widened = {
         node
         for node in program.nodes
-        if node.prim is P.matmul and len(node.inputs) == 2 and node.output.dtype in LOW_PRECISION
+        if _can_widen(node) and node.output.dtype in LOW_PRECISION
         if only_reaches(node.output, widens_a_gradient)
     }
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
-        return [P.matmul(*operands, dtype=torch.float32)] if node in widened else None
+        return [node.prim(*operands, **node.params | {"dtype": torch.float32})] if node in widened else None
 
     return rewrite(program, rule) if widened else program
+
+
+def _can_widen(node: Node) -> bool:
+    if node.prim is P.scaled_matmul:
+        return len(node.inputs) == 4 and P.has_one_scale_each(node)
+    return node.prim is P.matmul and len(node.inputs) == 2

@@ -11,7 +11,7 @@ from fusionbackend.executors.triton.codegen.terms import COLUMN, ROW, Term
 from fusionbackend.executors.triton.codegen.values import Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol, product
 from fusionbackend.lowering.symbolic.strides import memory_order
@@ -59,6 +59,19 @@ def iterated(root: Node) -> Value:
     return root.inputs[1] if root.prim is P.scatter else root.output
 
 
+def transposing_order(root: Node, placement: Placement) -> Shape | None:
+    """If it stores float8 numbers in another order than they come in, the strides that they come with.
+
+    It visits them in that order, so that one kernel can make a matrix and store it both ways.
+    """
+    value = root.output
+    if value.dtype not in FLOAT8:
+        return None
+    given = placement.natural[root.inputs[0] if root.prim is P.copy else value]
+    orders = (memory_order(value.shape, strides) for strides in (given, placement.buffers[value] or ()))
+    return given if len(set(orders)) > 1 else None
+
+
 class Body(Values):
     def __init__(self, placement: Placement, domain: Domain, looped: bool = False) -> None:
         super().__init__(placement)
@@ -85,7 +98,7 @@ class Body(Values):
             mode = addition if root.params["accumulate"] else "store"
             self._store(root.output, target, self.value_at(updates, at), mode)
         else:
-            at = self._spread(root.output, self.strides(root.output))
+            at = self._spread(root.output, transposing_order(root, self.placement) or self.strides(root.output))
             for value in root.outputs:
                 self._store(value, at, self.computed(value, at, ()))
 

@@ -67,6 +67,13 @@ def piece(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_float8(x: tl.tensor, limit: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The card's cast saturates. Past `limit` eager gives the next bit pattern, an infinity or NaN."""
+    bits = x.to(dtype).to(tl.uint8, bitcast=True)
+    return (bits + (tl.abs(x) > limit).to(tl.uint8)).to(dtype, bitcast=True)
+
+
+@triton.jit
 def _approximately(instruction: tl.constexpr, x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(instruction + ".f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 

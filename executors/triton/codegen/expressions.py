@@ -10,7 +10,7 @@ from fusionbackend.executors.triton.codegen.formulas import formula
 from fusionbackend.executors.triton.codegen.source import KernelCode, KernelSource
 from fusionbackend.executors.triton.codegen.terms import COLUMN, REDUCTIONS, ROW, Term, Terms
 from fusionbackend.lowering.ir import Value
-from fusionbackend.lowering.ir.dtypes import DTYPES, LOW_PRECISION
+from fusionbackend.lowering.ir.dtypes import DTYPES, FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.symbolic.arithmetic import nonnegative
 from fusionbackend.lowering.symbolic.sizes import Atom, Size, as_atom, of_atom, render, terms_of
 
@@ -35,10 +35,23 @@ def _number(value: float) -> str:
 def constant(value: float, dtype: torch.dtype) -> str:
     if dtype in LOW_PRECISION:
         return f"{constant(value, torch.float32)}.to({triton_type(dtype)})"
+    if dtype in FLOAT8:
+        byte = torch.tensor(value, device="cpu").to(dtype).view(torch.uint8).item()
+        return f"{constant(byte, torch.uint8)}.to({triton_type(dtype)}, bitcast=True)"
     if value == 0 and math.copysign(1, value) < 0:  # Triton turns every zero into +0.
         bits = torch.int64 if dtype is torch.float64 else torch.int32
         return f"{constant(torch.iinfo(bits).min, bits)}.to({triton_type(dtype)}, bitcast=True)"
     return f"tl.full([], {_number(value)}, {triton_type(dtype)})"
+
+
+def _overflow_limit(dtype: torch.dtype) -> float | None:
+    """The largest float32 that eager casts to a finite number. None if this torch saturates instead."""
+    top = torch.tensor([torch.finfo(dtype).max], device="cpu")
+    below = (top.to(dtype).view(torch.uint8) - 1).view(dtype).float()
+    tie = top + (top - below) / 2
+    tries = torch.cat([2 * tie, tie, tie.nextafter(top)])
+    is_finite = tries.to(dtype).float().isfinite()
+    return None if is_finite[0] else tries[is_finite][0].item()
 
 
 class ExpressionPrinter:
@@ -196,7 +209,9 @@ class ExpressionPrinter:
                 return f"{args[0]}[{term.data}]"
             case "convert" if term.dtype is torch.bool:
                 return f"{args[0]} != 0"
-            case "convert":
+            case "convert" if term.dtype in FLOAT8 and (limit := _overflow_limit(term.dtype)):
+                return f"fb.to_float8({args[0]}, {limit!r}, {triton_type(term.dtype)})"
+            case "convert" | "saturate":
                 return f"{args[0]}.to({triton_type(term.dtype)})"
             case op if op in REDUCTIONS:
                 return self.reduction(term)

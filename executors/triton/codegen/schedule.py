@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from fusionbackend.executors.triton.codegen.body import Body, Domain
 from fusionbackend.executors.triton.codegen.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
+from fusionbackend.lowering.ir.dtypes import FLOAT8
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, linear_form
 from fusionbackend.lowering.symbolic.sizes import Size, as_atom, atoms_of, hint, symbols_of
 
@@ -153,6 +154,10 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     transposed = _transposed_share(body)
 
     if not reduces_rows:
+        if transposed > 0.05 and not strips and all(store.buffer.dtype in FLOAT8 for store in body.stores):
+            # Loads and transposed stores both take whole lines of the cache.
+            widest = max((buffer.dtype.itemsize for buffer, at in body.loads if COLUMN in symbols_of(at)), default=1)
+            return Schedule(domain, min(128, most_rows), column_block_for(columns, max(128 // widest, 64)), warps=8)
         if transposed > 0.05 and not strips:
             width = column_block_for(columns, 64)
             return Schedule(domain, min(4096 // width, most_rows), width, warps=8)

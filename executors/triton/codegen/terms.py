@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION, compute_dtype
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.symbolic.arithmetic import comparison_margin, linear_form, nonnegative, within
 from fusionbackend.lowering.symbolic.sizes import Expr, Size, index_symbol, symbols_of
 
 ROW, COLUMN = "x", "r"
 # Integers up to this size may join an index expression without risk of overflowing it.
 _SMALL = 1 << 20
+_NARROW = (*LOW_PRECISION, *FLOAT8)
 
 
 @dataclass(eq=False, slots=True)
@@ -115,9 +116,9 @@ class Terms:
     def convert(self, x: Term, dtype: torch.dtype) -> Term:
         if x.dtype == dtype:
             return x
-        if torch.float32 not in (x.dtype, dtype) and (x.dtype in LOW_PRECISION or dtype in LOW_PRECISION):
+        if torch.float32 not in (x.dtype, dtype) and (x.dtype in _NARROW or dtype in _NARROW):
             x = self.convert(x, torch.float32)
-        if x.op == "constant" and x.dtype in LOW_PRECISION:
+        if x.op == "constant" and x.dtype in _NARROW:
             return self.constant(x.data, dtype)
         if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
             x = self.convert(x, torch.int64)
@@ -132,6 +133,8 @@ class Terms:
         """Low precision is computed in float32 and rounded after each op, as eager does."""
         if op == "convert":
             return self.convert(args[0], dtype)
+        if op == "saturate":
+            return self.make(op, args, dtype)
         if op == "where":
             return self.select(*args)
         if len(args) == 2 and (exact := self._on_indices(op, *args)):
