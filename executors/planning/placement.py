@@ -10,7 +10,7 @@ from fusionbackend.executors.interface import Layouts
 from fusionbackend.executors.planning import layouts
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses, chain_to
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
@@ -135,6 +135,8 @@ class Placement:
         wanted: dict[Value, Shape] = {}
         for node in reversed(self.program.nodes):
             strides = None
+            if node.prim is P.copy and node.output.dtype in FLOAT8:
+                continue  # The cast turns it, where it has the fewest bytes.
             if node.prim is P.copy and is_dense(node.output.shape, node.params["strides"]):
                 strides = node.params["strides"]
             elif node.prim is P.broadcast and (users := self._users[node.output]):

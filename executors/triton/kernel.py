@@ -28,7 +28,9 @@ class Root:
         self.placement = placement
         self.domain = own_domain(node, placement)
         self.count = self.domain.rows * self.domain.columns if self.domain else iterated(node).numel
-        self.transposes = transposing_order(node, placement) is not None
+        # The matrix that it transposes, if it does.
+        order = transposing_order(node, placement)
+        self.matrix = Domain(*(node.output.shape[dim] for dim in order)) if order else None
         self._bodies: dict[Domain, Body] = {}
 
     def alone_in(self, domain: Domain) -> Body:
@@ -128,7 +130,8 @@ class Kernel(Region):
 
     def _scheduled(self, needed: Collection[Value], processors: int) -> tuple[Body, tuning.Schedule]:
         body = self._body(self.domain, needed)
-        if not self.fixed_domain and (tiled := tuning.elementwise_domain(body)) != self.domain:
+        matrix = next((member.matrix for member in self.members if member.matrix), None)
+        if not self.fixed_domain and (tiled := matrix or tuning.elementwise_domain(body)) != self.domain:
             body = self._body(tiled, needed)
         strips = max(
             (hint(store.buffer.shape[0]) for store in body.stores if store.mode == "strip"), default=0
@@ -177,7 +180,7 @@ def _misfit(members: Sequence[Root], domain: Domain) -> str | None:
         return "a scatter runs alone"
     if len({member.node.output.device for member in members}) > 1:
         return "they are on different devices"
-    if any(member.domain for member in members) and any(member.transposes for member in members):
+    if any(member.domain for member in members) and any(member.matrix for member in members):
         return "a transpose needs square tiles"
     strips = [member.node.params["strips"] for member in members if member.node.prim is P.strip_sums]
     reduces_rows = any(member.domain and member.node.prim is not P.strip_sums for member in members)

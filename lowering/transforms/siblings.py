@@ -50,14 +50,18 @@ def _is_cast(weight: Value) -> bool:
 
 
 def _worth_merging(family: Sequence[Node], has_backward: bool) -> list[Node]:
-    """Joining weights copies them, unless they are cast anyway, and backward joins the cotangents."""
+    """Joining weights copies them, unless they are cast anyway, and backward joins the cotangents.
+
+    A float8 layer casts both in any case.
+    """
     group = sorted(family, key=lambda node: hint(node.output.shape[1]))[:_MOST_SIBLINGS]
     while len(group) > 1:
         copied = [node.inputs[1] for node in group if not _is_cast(node.inputs[1])]
         cost = 2 * sum(weight.likely_bytes for weight in copied)
         cost += _KERNEL_BYTES * (len(group[0].inputs) - 1) * bool(copied)
         cost += sum(node.output.likely_bytes for node in group) * has_backward
-        if cost < (len(group) - 1) * _MATMUL_BYTES * (3 if has_backward else 1) and not _raises_peak(group):
+        is_cheap = cost < (len(group) - 1) * _MATMUL_BYTES * (3 if has_backward else 1)
+        if (is_cheap or P.rounding_of(group[0])) and not _raises_peak(group):
             return [node for node in family if node in group]
         group.pop()
     return []

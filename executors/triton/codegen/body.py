@@ -14,7 +14,7 @@ from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol, product
-from fusionbackend.lowering.symbolic.strides import memory_order
+from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order
 
 
 class Domain(NamedTuple):
@@ -59,17 +59,16 @@ def iterated(root: Node) -> Value:
     return root.inputs[1] if root.prim is P.scatter else root.output
 
 
-def transposing_order(root: Node, placement: Placement) -> Shape | None:
-    """If it stores float8 numbers in another order than they come in, the strides that they come with.
+def transposing_order(root: Node, placement: Placement) -> tuple[int, ...] | None:
+    """If it copies a float8 matrix into the other layout, the order in which the numbers come.
 
     It visits them in that order, so that one kernel can make a matrix and store it both ways.
     """
     value = root.output
-    if value.dtype not in FLOAT8:
+    if root.prim is not P.copy or value.dtype not in FLOAT8 or value.rank != 2:
         return None
-    given = placement.natural[root.inputs[0] if root.prim is P.copy else value]
-    orders = (memory_order(value.shape, strides) for strides in (given, placement.buffers[value] or ()))
-    return given if len(set(orders)) > 1 else None
+    given = memory_order(value.shape, placement.natural[root.inputs[0]])
+    return None if given == memory_order(value.shape, root.params["strides"]) else given
 
 
 class Body(Values):
@@ -98,7 +97,9 @@ class Body(Values):
             mode = addition if root.params["accumulate"] else "store"
             self._store(root.output, target, self.value_at(updates, at), mode)
         else:
-            at = self._spread(root.output, transposing_order(root, self.placement) or self.strides(root.output))
+            order = transposing_order(root, self.placement)
+            strides = dense_strides(root.output.shape, order) if order else self.strides(root.output)
+            at = self._spread(root.output, strides)
             for value in root.outputs:
                 self._store(value, at, self.computed(value, at, ()))
 

@@ -146,6 +146,13 @@ def _transposed_share(body: Body) -> float:
     return across / max(across + along, 1)
 
 
+def _for_float8_transposes(body: Body, most_rows: int, columns: int) -> Schedule:
+    """A tile loads 16 KiB if it can, and each thread stores at least 16 bytes."""
+    loaded = sum(buffer.dtype.itemsize for buffer, offset in body.loads if {ROW, COLUMN} <= symbols_of(offset))
+    height, width = (128, 128) if loaded <= 1 else (128, 64) if loaded == 2 else (64, 64)
+    return Schedule(body.domain, min(height, most_rows), column_block_for(columns, width), warps=8)
+
+
 def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     domain = body.domain
     rows, columns = hint(domain.rows), max(hint(domain.columns), 1)
@@ -155,9 +162,7 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
 
     if not reduces_rows:
         if transposed > 0.05 and not strips and all(store.buffer.dtype in FLOAT8 for store in body.stores):
-            # Loads and transposed stores both take whole lines of the cache.
-            widest = max((buffer.dtype.itemsize for buffer, at in body.loads if COLUMN in symbols_of(at)), default=1)
-            return Schedule(domain, min(128, most_rows), column_block_for(columns, max(128 // widest, 64)), warps=8)
+            return _for_float8_transposes(body, most_rows, columns)
         if transposed > 0.05 and not strips:
             width = column_block_for(columns, 64)
             return Schedule(domain, min(4096 // width, most_rows), width, warps=8)
