@@ -12,7 +12,9 @@ from torch import fx
 
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.fallbacks import subgraph_runner, whole_graph_by_inductor
+from fusionbackend.compiling.float8 import float8_request
 from fusionbackend.compiling.repeated_hooks import drop_repeated_hooks
+from fusionbackend.debugging.float8 import Float8Emulation
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
 from fusionbackend.executors import any_scores_attention
@@ -145,9 +147,10 @@ def _runner(split: Split, subgraph: Subgraph, report: SubgraphReport, compilatio
         compilation.refuse_fallbacks(error)
         return subgraph_runner(eager(), report, compilation)
     if options.check:
-        run = Checked(
-            run, eager, inspector, compilation, report, functools.partial(_compile_quietly, options)
-        )
+        request, needs = float8_request(lowered.program, options), [x.requires_grad for x in lowered.inputs]
+        emulation = Float8Emulation.of(lowered.program, needs, request) if request else None
+        quietly = functools.partial(_compile_quietly, options)
+        run = Checked(run, eager, inspector, compilation, report, quietly, emulation)
     return _writing_a_repro_first(run, report, compilation) if options.repro else run
 
 

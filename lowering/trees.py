@@ -8,7 +8,8 @@ T = TypeVar("T")
 
 def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(tree, tuple):
-        return tuple(map_leaves(item, function) for item in tree)
+        # A named tuple keeps its class, since the function that gets it may read its fields.
+        return getattr(tree, "_make", tuple)(map_leaves(item, function) for item in tree)
     if isinstance(tree, list):
         return [map_leaves(item, function) for item in tree]
     if isinstance(tree, dict):

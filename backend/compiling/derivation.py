@@ -183,7 +183,9 @@ def _differentiate_bodies(
         inner = Border(
             [x.strides for x in inputs], needs, results, (), range(len(results)), border.memory_budget
         )
-        found = derive(Lowered(body, inputs, results, [], []), inner, executors, False, None, float8=context.float8)
+        found = derive(
+            Lowered(body, inputs, results, [], []), inner, executors, False, None, float8=context.float8
+        )
         for line in found.rewrites:
             context.tell(line)
         backward, _, receivers = (

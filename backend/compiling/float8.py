@@ -11,6 +11,8 @@ from fusionbackend.lowering.ir.dtypes import has_float8
 from fusionbackend.lowering.ir.stages import Float8Request
 from fusionbackend.options import Options
 
+_DEFAULT_RECIPE = "tensor"
+
 
 def float8_request(program: Program, options: Options) -> Float8Request | None:
     if options.fp8 is None:
@@ -25,7 +27,7 @@ def float8_request(program: Program, options: Options) -> Float8Request | None:
                 raise StrictModeError(f"strict mode allows no change of precision: {cause}")
             _warn_once(cause)
             return None
-    return Float8Request(options.fp8, options.fp8_exclude)
+    return Float8Request(_DEFAULT_RECIPE if options.fp8 == "default" else options.fp8, options.fp8_exclude)
 
 
 @functools.cache

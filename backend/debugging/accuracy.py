@@ -119,9 +119,16 @@ def results_of(function: Function, inputs: Sequence[Any], cotangents: Cotangents
 
 
 def compare(
-    compiled: Function, eager: Function, inputs: Sequence[Any], cotangents: Cotangents | None
+    compiled: Function,
+    eager: Function,
+    inputs: Sequence[Any],
+    cotangents: Cotangents | None,
+    emulation: contextlib.AbstractContextManager[Any] | None = None,
 ) -> list[Difference]:
-    """Forward's results, or backward's for `cotangents`. The inputs and the random state are left alone."""
+    """Forward's results, or backward's for `cotangents`. The inputs and the random state are left alone.
+
+    Eager runs under the `emulation` of float8, if there is one.
+    """
     mode = _InFloat64()
 
     def in_float64(*arguments: Any) -> Any:
@@ -129,7 +136,9 @@ def compare(
             return eager(*arguments)
 
     with random_state_kept(inputs), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-        ours, eagers = (results_of(function, inputs, cotangents) for function in (compiled, eager))
+        ours = results_of(compiled, inputs, cotangents)
+        with emulation or contextlib.nullcontext():
+            eagers = results_of(eager, inputs, cotangents)
         with torch.enable_grad():
             wide = [mode.widened(x) for x in inputs]
         exact = results_of(in_float64, wide, cotangents)
@@ -138,6 +147,10 @@ def compare(
     floor = 0.01 * max(sizes, default=0) * (cotangents is not None)
     # Sums of float32 terms in another order differ by many roundings.
     tolerance = mode.epsilon if mode.epsilon > 1e-4 else 100 * mode.epsilon
+    if emulation:
+        # One last bit tips a rounding to float8, so the errors of two deep runs agree only in their order.
+        errors = (_difference("", eagers[key], eagers[key], x, tolerance, floor) for key, x in exact.items())
+        tolerance = max([tolerance, *(error.eagers for error in errors)])
     return [
         _difference(label, ours.get(label), eagers[label], x, tolerance, floor) for label, x in exact.items()
     ]

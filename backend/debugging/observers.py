@@ -18,7 +18,7 @@ from fusionbackend.executors.runtime.plan import PassFunction
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.symbolic.sizes import evaluate
 from fusionbackend.reporting.records import RegionReport
 
@@ -103,7 +103,9 @@ class RegionChecker(Observer):
         def after(index: int, results: list[Any]) -> None:
             region = compiled.regions[index]
             is_coarse = any(
-                x.dtype in LOW_PRECISION for node in region.nodes for x in (*node.inputs, node.output)
+                x.dtype in (*LOW_PRECISION, *FLOAT8)
+                for node in region.nodes
+                for x in (*node.inputs, node.output)
             )
             for value, got, want in zip(compiled.results[index], results, expected):
                 if any(map(value.made_by, _TERMS)):

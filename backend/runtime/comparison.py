@@ -12,9 +12,11 @@ import torch
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.debugging import accuracy
 from fusionbackend.debugging.excerpt import NotAsSource
+from fusionbackend.debugging.float8 import Float8Emulation
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.debugging.observers import RegionChecker
 from fusionbackend.errors import FusionBackendError
+from fusionbackend.executors import Region
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.modes import Mode, mode_restored
 from fusionbackend.reporting.records import CheckReport, SubgraphReport
@@ -37,6 +39,8 @@ class Checked:
     report: SubgraphReport
     # Compiles a graph with the same executors, without checks or a report.
     quiet_backend: Callable[..., Any]
+    # Set if some layers run in float8.
+    emulation: Float8Emulation | None = None
     calls: int = 0
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
@@ -89,16 +93,30 @@ class Checked:
         worst = (
             None
             if is_random
-            else accuracy.worst(accuracy.compare(self.compiled, self.eager(), inputs, cotangents))
+            else accuracy.worst(
+                accuracy.compare(self.compiled, self.eager(), inputs, cotangents, self.emulation)
+            )
         )
-        if not is_random and not (worst and worst.is_fault):
-            return CheckReport(name, "ok", f"at worst, {worst}" if worst else "it has no results")
+        # Float8's rounding could hide a small fault in the results, but not in one region.
+        if not (
+            is_random
+            or (worst and worst.is_fault)
+            or (self.emulation and self._wrong_region(inputs, cotangents))
+        ):
+            detail = f"at worst, {worst}{' with FP8 emulated' * bool(self.emulation)}"
+            return CheckReport(name, "ok", detail if worst else "it has no results")
         try:
             return self._narrowed(name, worst, inputs, cotangents)
         except NotAsSource:
             if worst is None:
                 raise
             return CheckReport(name, "fault", str(worst))
+
+    def _wrong_region(self, inputs: list[Any], cotangents: accuracy.Cotangents | None) -> Region | None:
+        checker = RegionChecker()
+        with self.compilation.watched_by(checker), accuracy.random_state_kept(inputs):
+            accuracy.results_of(self.compiled, inputs, cotangents)
+        return checker.first_wrong
 
     def _narrowed(
         self,
@@ -108,10 +126,8 @@ class Checked:
         cotangents: accuracy.Cotangents | None,
     ) -> CheckReport:
         # Eager draws other random numbers, so then only single regions and ops can be compared.
-        checker, inspector = RegionChecker(), self.inspector
-        with self.compilation.watched_by(checker), accuracy.random_state_kept(inputs):
-            accuracy.results_of(self.compiled, inputs, cotangents)
-        region, values = checker.first_wrong, inspector.real_values(inputs)
+        inspector = self.inspector
+        region, values = self._wrong_region(inputs, cotangents), inspector.real_values(inputs)
         suspects = inspector.nodes_of(region) if region else inspector.nodes
         alone = inspector.first_wrong_alone(suspects, values, cotangents is not None, self.quiet_backend)
         if not (worst or region or alone):

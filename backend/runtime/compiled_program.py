@@ -67,7 +67,9 @@ class Source:
     @functools.cached_property
     def key(self) -> str:
         lowered = self.lowered
-        return fingerprint(lowered.program, vars(self.border), lowered.write_backs, lowered.is_backward, self.float8)
+        return fingerprint(
+            lowered.program, vars(self.border), lowered.write_backs, lowered.is_backward, self.float8
+        )
 
     @functools.cached_property
     def float8(self) -> Float8Request | None:

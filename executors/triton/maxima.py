@@ -1,4 +1,4 @@
-"""The maximum behind a float8 scale is taken row by row first, so that the kernel that makes a matrix finds it."""
+"""The maximum behind a float8 scale is first taken row by row, in the kernel that makes the matrix."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -54,10 +54,9 @@ def prepare(
         if node in owned and node.prim in (P.gather, P.pick) and node.output not in whole:
             return [_with_indices_checked(node, *operands)]
         if node in owned and (partial := maxima.of_rows(node, operands, natural)):
-            last = P.amax(partial, dims=(0, 1)).node
-            assert last
-            (total,) = _in_two_stages(last, partial, row_major_strides(partial.shape), processors) or last.outputs
-            return [P.reshape(total, shape=node.output.shape)]
+            parts = tuning.split_count(1, hint(partial.numel), processors)
+            (largest,) = _split_rows(node, partial, parts) if parts > 1 else [P.amax(partial, dims=(1,))]
+            return [P.reshape(largest, shape=node.output.shape)]
         if node in owned and node.prim.kind is Kind.REDUCTION:
             return _in_two_stages(node, operands[0], natural[node.inputs[0]], processors)
         return None

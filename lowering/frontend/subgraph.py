@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.autodiff.vjp import active_values
 from fusionbackend.lowering.frontend.aliases import Alias, Storage, TracedTensor, ViewStep
 from fusionbackend.lowering.frontend.eager_saving import EagerUse, use_of_inputs, use_of_outputs
 from fusionbackend.lowering.frontend.stepping import trace_steps
 from fusionbackend.lowering.frontend.tracer import Tracer
-from fusionbackend.lowering.ir import Program, Value
-from fusionbackend.lowering.ir.dtypes import DTYPES
+from fusionbackend.lowering.ir import Kind, Node, Program, Value
+from fusionbackend.lowering.ir.dtypes import DTYPES, FLOAT8
 from fusionbackend.lowering.recording.records import RecordedNode, Recording, Slot, TensorMeta
 from fusionbackend.lowering.symbolic.sizes import Shape, product
 from fusionbackend.lowering.symbolic.strides import densified, is_dense
@@ -66,11 +67,23 @@ def check_lowers(recording: Recording, arguments: Sequence[TensorMeta]) -> None:
     tensors = [TracedTensor(tracer.input(meta).alias) for meta in arguments]
     sources = [tracer.read(tensor.alias) for tensor, meta in zip(tensors, arguments) if meta.requires_grad]
     results = [tracer.read(tensor.alias) for tensor in leaves(tracer.run(recording, tensors), TracedTensor)]
+    if node := next(filter(_computes_in_float8, tracer.builder.nodes), None):
+        raise Unsupported(f"needs {node.prim} on a float8 tensor", Reason.UNSUPPORTED_TENSOR)
     if recording.backward or all(call.grad_enabled for call in recording.calls):
         active = active_values(tracer.builder.nodes, sources)
         for value, slot in zip(results, leaves(recording.result, Slot)):
             if (value in active) != recording.final_metas[slot].requires_grad:
                 raise Unsupported("its lowering differs from eager in whether the result requires grad")
+
+
+def _computes_in_float8(node: Node) -> bool:
+    """Eager has no kernels for that, and is left to say so."""
+    if not any(operand.dtype in FLOAT8 for operand in node.inputs):
+        return False
+    only_moves = node.prim.kind in (Kind.VIEW, Kind.MOVEMENT) or isinstance(node.prim, P.GradientMarker)
+    is_write = node.prim is P.scatter and not node.params["accumulate"]
+    takes_float8 = (P.convert, P.where, P.eq, P.ne, P.scaled_matmul, P.foreign, P.wait, P.custom_gradient)
+    return not (only_moves or is_write or node.prim in takes_float8 or node.prim.holds_programs)
 
 
 def lower_subgraph(

@@ -32,7 +32,12 @@ class Matmul(Primitive):
     kind = Kind.LIBRARY
 
     def infer(
-        self, a: TensorType, b: TensorType, addend: TensorType | None = None, dtype: torch.dtype | None = None, float8: Rounding | None = None
+        self,
+        a: TensorType,
+        b: TensorType,
+        addend: TensorType | None = None,
+        dtype: torch.dtype | None = None,
+        float8: Rounding | None = None,
     ) -> TensorType:
         require(len(a.shape) in (2, 3) and a.dtype == b.dtype, "the operands differ")
         require((*a.shape[:-2], a.shape[-1]) == b.shape[:-1], "the shapes do not match")

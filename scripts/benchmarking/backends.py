@@ -6,6 +6,7 @@ import torch
 
 from benchmarking import twins
 from benchmarking.problem import Function, Problem
+from fusionbackend.options import read_options
 
 # These change the model, and run only on the workloads that name them as peers.
 SPECIALISTS = {
@@ -21,6 +22,15 @@ FLOAT8 = "inductor-torchao"
 
 def is_ours(backend: str) -> bool:
     return backend.startswith("fusionbackend")
+
+
+def float8_recipe(backend: str) -> str | None:
+    """What one of ours sets the `fp8` switch to."""
+    return read_options(_compile_arguments(backend, False)["options"]).fp8 if is_ours(backend) else None
+
+
+def packages(backend: str) -> list[str]:
+    return ["torchao"] if float8_recipe(backend) else PACKAGES.get(backend, [])
 
 
 def _compile_arguments(backend: str, strict: bool) -> dict[str, Any]:
@@ -61,4 +71,6 @@ def accelerate(backend: str, problem: Problem, strict: bool) -> Function:
 
 def baseline(backend: str, problem: Problem) -> Function:
     """The eager function whose error the backend's is divided by."""
+    if (recipe := float8_recipe(backend)) and isinstance(problem.function, torch.nn.Module):
+        return twins.like_our_float8(problem.function, recipe)
     return twins.in_float8(problem.function) if backend == FLOAT8 else problem.function

@@ -26,7 +26,7 @@ def _missing(packages: Iterable[str]) -> str | None:
 def _why_not(backend: str) -> str | None:
     if backend == "inductor-flex" and DEVICE == "cpu":
         return "FlexAttention has no backward on the CPU"
-    return _missing(backends.PACKAGES.get(backend, ()))
+    return _missing(backends.packages(backend))
 
 
 def plan(names: list[str], contenders: list[str]) -> tuple[dict[str, list[str]], list[str]]:

@@ -1,6 +1,7 @@
 """Altered copies of a model that share its parameters, so that the model itself stays as it is."""
 
 import copy
+import dataclasses
 import types
 from typing import Any
 
@@ -36,6 +37,19 @@ def with_traceable_liger(model: Any) -> Any:
     for layer in twin.model.layers:
         layer.mlp.forward = types.MethodType(forward, layer.mlp)
     return twin
+
+
+def like_our_float8(model: Any, recipe: str) -> Any:
+    """torchao's matching recipe, on every layer that is wide enough for the `fp8` switch."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def is_wide(layer: Any, name: str) -> bool:
+        return all(side >= 512 and side % 16 == 0 for side in layer.weight.shape) and "head" not in name
+
+    config = Float8LinearConfig.from_recipe_name("rowwise" if recipe == "row" else "tensorwise")
+    # Padding lets it take any number of tokens, but only with one scale for each tensor.
+    config = dataclasses.replace(config, pad_inner_dim=recipe != "row")
+    return convert_to_float8_training(of(model), module_filter_fn=is_wide, config=config)
 
 
 def in_float8(model: Any) -> Any:

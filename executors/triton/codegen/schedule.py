@@ -148,7 +148,9 @@ def _transposed_share(body: Body) -> float:
 
 def _for_float8_transposes(body: Body, most_rows: int, columns: int) -> Schedule:
     """A tile loads 16 KiB if it can, and each thread stores at least 16 bytes."""
-    loaded = sum(buffer.dtype.itemsize for buffer, offset in body.loads if {ROW, COLUMN} <= symbols_of(offset))
+    loaded = sum(
+        buffer.dtype.itemsize for buffer, offset in body.loads if {ROW, COLUMN} <= symbols_of(offset)
+    )
     height, width = (128, 128) if loaded <= 1 else (128, 64) if loaded == 2 else (64, 64)
     return Schedule(body.domain, min(height, most_rows), column_block_for(columns, width), warps=8)
 

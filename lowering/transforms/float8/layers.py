@@ -18,11 +18,10 @@ from fusionbackend.lowering.symbolic.sizes import depends_on_data, hint
 from fusionbackend.lowering.transforms.heads.finding import find_logits
 from fusionbackend.lowering.transforms.siblings import is_weight
 
-_RECIPES = {
+RECIPES = {
     "tensor": P.Rounding(by_row=False, cotangent_dtype=torch.float8_e5m2),
     "row": P.Rounding(by_row=True, cotangent_dtype=torch.float8_e4m3fn),
 }
-_DEFAULT = "tensor"
 # Routers and adapters are narrower.
 _LEAST_WIDTH = 512
 # A returned product that is this wide is taken for logits, even in a graph with no other layer.
@@ -35,14 +34,13 @@ _LEAST_GAIN = 1.1
 def choose_layers(program: Program, context: Context) -> Program:
     if not (request := context.float8):
         return program
-    recipe = _DEFAULT if request.recipe == "default" else request.recipe
     obstacles = obstacles_in(program, context.needs_gradient, request)
-    for line in _report(obstacles, recipe):
+    for line in _report(obstacles, request.recipe):
         context.tell(line)
     chosen = {node for node, obstacle in obstacles.items() if obstacle is None}
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
-        return [P.matmul(*operands, float8=_RECIPES[recipe])] if node in chosen else None
+        return [P.matmul(*operands, float8=RECIPES[request.recipe])] if node in chosen else None
 
     return rewrite(program, rule) if chosen else program
 
@@ -108,7 +106,7 @@ def _heads(program: Program, layers: Sequence[Node]) -> set[Node]:
 
     def is_wide(node: Node) -> bool:
         inner, width = map(hint, node.inputs[1].shape)
-        return width > inner and (width >= _SMALL_VOCABULARY or len(layers) > 1 and node is layers[-1])
+        return width > inner and (width >= _SMALL_VOCABULARY or (len(layers) > 1 and node is layers[-1]))
 
     return {
         node

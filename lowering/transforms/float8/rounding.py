@@ -1,7 +1,8 @@
 """Rounds the input and the weight of each chosen layer, before gradients are derived.
 
-The matmul still reads wide matrices, restored from the float8 ones, so rewrites that know matmuls apply to it.
-Scopes decide what backward keeps: the scales and the input's float8 copy, and nothing of the weight's size.
+The matmul still reads wide matrices, restored from the float8 ones, so other rewrites still apply to it.
+Scopes decide what backward keeps: the scales, and outside checkpoints the input's float8 copy. It rounds the
+weight again, unless that may have changed by then.
 """
 
 import torch
@@ -43,7 +44,7 @@ def _restored(layer: Node, position: int, factor: Value, source: Value) -> Value
     builder.scope = kept
     stretch = stretch_for(source, shared_dims(rounding, position), dtype)
     P.reciprocal(stretch)  # The scale is kept too, and `rounded` shares this node.
-    builder.scope = again if position or own.recompute is Recompute.ALL else kept
+    builder.scope = again if own.spares_memory else own if position else kept
     scaled = rounded(source, stretch, dtype)
     builder.scope = again
     return P.revalue(P.stop_gradient(scaled.restored(factor.dtype)), factor)

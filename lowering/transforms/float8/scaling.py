@@ -13,7 +13,7 @@ from fusionbackend.lowering.ir.dtypes import FLOAT8
 from fusionbackend.lowering.ir.matching import base_of, operand_of, unstretched
 
 # That of a tensor of zeros. Its reciprocal is still a normal float32 number.
-_MOST_STRETCH = 2.0**120
+MOST_STRETCH = 2.0**120
 Dims = tuple[int, ...]
 
 
@@ -51,7 +51,7 @@ def stretch_for(x: Value, dims: Dims, dtype: torch.dtype) -> Value:
     An infinity or NaN makes the scale infinite or NaN, and then no product that it scales is finite.
     """
     top = torch.finfo(dtype).max
-    stretch = top / P.maximum(P.widen(_largest(x, dims)), top / _MOST_STRETCH)
+    stretch = top / P.maximum(P.widen(_largest(x, dims)), top / MOST_STRETCH)
     # Backward scales the same numbers along the other dimension. With powers of two, that rounds none again.
     return P.exp2(P.floor(P.log2(stretch))) if len(dims) == 1 else stretch
 
