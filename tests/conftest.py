@@ -28,6 +28,9 @@ CPU_TRITON = pytest.param(
     id="cpu-triton",
     marks=pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU in this process"),
 )
+SLOW_CPU_TRITON = pytest.param(
+    *CPU_TRITON.values, id=CPU_TRITON.id, marks=[*CPU_TRITON.marks, pytest.mark.long]
+)
 GPU_TRITON = pytest.param(Target("cuda", "cudnn,triton"), id="gpu-triton", marks=pytest.mark.gpu)
 GPU_NVFUSER = pytest.param(
     Target("cuda", "cudnn,nvfuser"), id="gpu-nvfuser", marks=[pytest.mark.gpu, needs("nvfuser_direct")]
@@ -97,6 +100,12 @@ def fuser(request):
 @pytest.fixture(params=[CPU_TORCH, GPU_TRITON])
 def native(request):
     """What users get by default on each device. For work too large for Triton's interpreter."""
+    return request.param
+
+
+@pytest.fixture(params=[CPU_TORCH, SLOW_CPU_TRITON, GPU_TRITON])
+def thorough(request):
+    """`native`, and with `--long` the interpreter too."""
     return request.param
 
 

@@ -9,7 +9,6 @@ import pytest
 import rows
 import torch
 import torch.nn.functional as F
-from conftest import CPU_TORCH, CPU_TRITON, GPU_TRITON
 from float8 import RECIPES, any_width, by_hand, distances, passes, products, results_of, told  # noqa: F401
 from harness import kernel_counts, needs, only_graph
 from torch import nn
@@ -25,22 +24,11 @@ from fusionbackend.runtime.boundary import CompiledSubgraph
 
 BF16 = torch.bfloat16
 EACH_RECIPE = pytest.mark.parametrize("recipe", RECIPES)
+ROW_IF_LONG = pytest.mark.parametrize("recipe", ["tensor", pytest.param("row", marks=pytest.mark.long)])
 small = pytest.mark.usefixtures("any_width")
 # Rounding to FP8 costs each result 0.035 or more. Rounding it to bfloat16 costs a tenth of this.
 CLOSE = 0.012
 IN_FP8 = "in FP8 by the tensor recipe, emulated on the CPU"
-
-
-@pytest.fixture(
-    params=[
-        CPU_TORCH,
-        pytest.param(*CPU_TRITON.values, id=CPU_TRITON.id, marks=[*CPU_TRITON.marks, pytest.mark.long]),
-        GPU_TRITON,
-    ]
-)
-def quick(request):
-    """Triton's interpreter would take seconds."""
-    return request.param
 
 
 class Block(nn.Module):
@@ -99,7 +87,7 @@ def test_a_layer_and_both_gradients_run_in_fp8(triton, recipe, dtype):
 
 
 @small
-@pytest.mark.parametrize("recipe", ["tensor", pytest.param("row", marks=pytest.mark.long)])
+@ROW_IF_LONG
 def test_any_number_of_tokens(triton, recipe):
     layer = nn.Linear(32, 16, bias=False).to(triton.device, BF16)
     compiled = triton.compile(layer, fp8=recipe, dynamic=None)
@@ -131,10 +119,10 @@ def test_operands_lie_as_the_library_wants_without_a_copy_by_torch(triton, monke
 
 
 @small
-@EACH_RECIPE
-def test_siblings_share_one_product(quick, recipe):
-    model, x = Gated().to(quick.device, BF16), quick.randn(48, 32, dtype=BF16)
-    assert_as_accurate_as_by_hand(quick.compile(model, fp8=recipe), model, recipe, leaves_of(model, x), x)
+@ROW_IF_LONG
+def test_siblings_share_one_product(triton, recipe):
+    model, x = Gated().to(triton.device, BF16), triton.randn(48, 32, dtype=BF16)
+    assert_as_accurate_as_by_hand(triton.compile(model, fp8=recipe), model, recipe, leaves_of(model, x), x)
     assert products() == [(2, 0), (4, 0)]
 
 
@@ -247,8 +235,8 @@ def test_repeated_regions_and_second_derivatives(native):
 
 @small
 @EACH_RECIPE
-def test_zeros_and_values_of_any_size(quick, recipe):
-    compiled = quick.compile(F.linear, fp8=recipe)
+def test_zeros_and_values_of_any_size(thorough, recipe):
+    compiled = thorough.compile(F.linear, fp8=recipe)
 
     def run(function, sizes):
         leaves = [(x * size).requires_grad_() for x, size in zip(given[:2], sizes)]
@@ -256,7 +244,8 @@ def test_zeros_and_values_of_any_size(quick, recipe):
         return [out.detach(), *torch.autograd.grad(out, leaves, given[2] * sizes[2])]
 
     given = [
-        quick.randn(*shape, dtype=BF16, grad=False).clamp(-1, 1) for shape in ((16, 32), (16, 32), (16, 16))
+        thorough.randn(*shape, dtype=BF16, grad=False).clamp(-1, 1)
+        for shape in ((16, 32), (16, 32), (16, 16))
     ]
     top = torch.finfo(BF16).max
     for sizes in [(top, 1e-8, 1e-8), (1e-8, top, 1e-8), (1e-8, 1e-8, top), (1e-25, 1e10, 1e3)]:
@@ -268,11 +257,11 @@ def test_zeros_and_values_of_any_size(quick, recipe):
 
 @small
 @EACH_RECIPE
-def test_no_infinity_or_nan_is_hidden(quick, recipe):
-    compiled = quick.compile(F.linear, fp8=recipe)
+def test_no_infinity_or_nan_is_hidden(thorough, recipe):
+    compiled = thorough.compile(F.linear, fp8=recipe)
     for position in range(3):
         for bad in (float("nan"), float("inf"), -float("inf")):
-            x, weight, g = given = [quick.randn(16, 16, dtype=BF16, grad=False) for _ in range(3)]
+            x, weight, g = given = [thorough.randn(16, 16, dtype=BF16, grad=False) for _ in range(3)]
             given[position][3, 5] = bad
             leaves = [x.requires_grad_(), weight.requires_grad_()]
             outs = [function(*leaves) for function in (compiled, F.linear)]
