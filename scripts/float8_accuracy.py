@@ -25,7 +25,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def treat_as_a_large_model() -> None:
     """Take layers of any size, and merge siblings on the CPU too, since they then share their scales."""
-    layers._LEAST_WIDTH, layers._gains = 0, lambda *_: True  # type: ignore[assignment]
+    layers._LEAST_WIDTH, layers._gains = 0, lambda *_: True
     stages = transforms.BEFORE_DIFFERENTIATION
     stages[stages.index(Stage("merge_siblings", merge_siblings))] = Stage(
         "merge_siblings",
@@ -43,11 +43,11 @@ def by_torchao(model: Any, recipe: str, attention: str) -> Any:
 
 
 def contenders(model: Any) -> Iterator[tuple[str, str, Callable[..., Any]]]:
-    """The first of each recipe is the peer. The second differs from it only in last bits, and shows chance."""
+    """The first of each recipe is the peer. The second differs from it only in last bits."""
     for recipe in layers.RECIPES:
         yield recipe, "torchao", by_torchao(model, recipe, "sdpa")
         yield recipe, "torchao, other attention", by_torchao(model, recipe, "eager")
-        options = {"fp8": recipe, "strict": True}
+        options: Any = {"fp8": recipe, "strict": True}
         yield (
             recipe,
             "fusionbackend",
@@ -90,9 +90,7 @@ def main() -> None:
             )
 
     print(f"{len(parameters)} gradients. Errors are relative, as the root mean square over the batches.")
-    print(
-        f"{'':34}{'loss':>8}{'median error':>14}{'largest':>9}{'over torchao: median':>22}{'largest':>9}{'above 1.1':>11}"
-    )
+    print(f"{'':38}loss  median error  largest  over torchao: median  largest  above 1.1")
     peers: dict[str, torch.Tensor] = {}
     for (recipe, name, _), errors, loss in zip(runs, (squares / arguments.batches).sqrt(), losses):
         ratios = errors / peers.setdefault(recipe, errors)

@@ -1,4 +1,4 @@
-"""Trains a Llama from scratch on the bytes of a text file, in bfloat16 and in FP8, and compares held-out losses.
+"""Trains a new Llama on the bytes of a text file, in bfloat16 and in FP8, and compares held-out losses.
 
 It downloads nothing. Runs with one seed share their first weights and their batches.
 """
@@ -68,7 +68,7 @@ def train(
 ) -> dict[int, float]:
     """The held-out loss after some of the steps. Eager measures it, in bfloat16."""
     model, steps = new_model(arguments, seed), arguments.steps
-    options = {"strict": True, "fp8": precision != BFLOAT16 and precision}
+    options: Any = {"strict": True, "fp8": precision != BFLOAT16 and precision}
     compiled = torch.compile(model, backend="fusionbackend", options=options, dynamic=False)
     optimizer = torch.optim.AdamW(
         model.parameters(), arguments.rate, (0.9, 0.95), weight_decay=0.1, fused=True
@@ -99,18 +99,15 @@ def layers_in_float8() -> list[str]:
 def main() -> int:
     arguments = parse()
     training, held_out = split_text(arguments)
-    print(
-        f"{new_model(arguments, 0).num_parameters() / 1e6:.0f} million parameters, {training.numel()} bytes of text"
-    )
+    millions = new_model(arguments, 0).num_parameters() / 1e6
+    print(f"{millions:.0f} million parameters, {training.numel()} bytes of text")
     curves: dict[str, list[dict[int, float]]] = {each: [] for each in (*arguments.recipes, BFLOAT16)}
     for precision, runs in curves.items():
         for seed in range(arguments.seeds):
             started = time.perf_counter()
             runs.append(train(arguments, precision, seed, training, held_out))
-            print(
-                f"{precision}, seed {seed}: {runs[-1][arguments.steps]:.4f} in {time.perf_counter() - started:.0f} s",
-                flush=True,
-            )
+            loss, seconds = runs[-1][arguments.steps], time.perf_counter() - started
+            print(f"{precision}, seed {seed}: {loss:.4f} in {seconds:.0f} s", flush=True)
             if not layers_in_float8():
                 sys.exit("no layer ran in FP8, so there is nothing to compare: raise --width or --batch")
     if arguments.json:

@@ -19,6 +19,7 @@ from fusionbackend.executors.triton.executor import TritonExecutor  # noqa: E402
 from fusionbackend.executors.triton.products import choice  # noqa: E402
 from fusionbackend.lowering.aten.registry import LOWERINGS, REGISTERED  # noqa: E402
 from fusionbackend.lowering.ir import PRIMITIVES  # noqa: E402
+from fusionbackend.lowering.transforms.float8 import layers  # noqa: E402
 
 torch.set_num_threads(1)
 
@@ -129,6 +130,13 @@ def always(monkeypatch):
     monkeypatch.setattr(
         TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=2, forms=~choice.Form(0))
     )
+
+
+@pytest.fixture
+def any_width(monkeypatch):
+    """Run a layer in FP8 even if it is too small to gain."""
+    monkeypatch.setattr(layers, "_LEAST_WIDTH", 16)
+    monkeypatch.setattr(layers, "_gains", lambda *_: True)
 
 
 @pytest.fixture

@@ -4,21 +4,13 @@ import contextlib
 import functools
 from unittest import mock
 
-import pytest
 import torch
 import torch.nn.functional as F
 
 import fusionbackend
-from fusionbackend.lowering.transforms.float8 import layers
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RECIPES = ["tensor", "row"]
-
-
-@pytest.fixture
-def any_width(monkeypatch):
-    monkeypatch.setattr(layers, "_LEAST_WIDTH", 16)
-    monkeypatch.setattr(layers, "_gains", lambda *_: True)
 
 
 def _rounded(x, dtype, dim):

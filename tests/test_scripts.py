@@ -1,10 +1,12 @@
 import json
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import chart
+import float8_training
 import pytest
 import torch
 from benchmarking import backends, catalog, table
@@ -15,6 +17,7 @@ from operators.verdicts import _compare
 
 import fusionbackend
 from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO
+from fusionbackend.lowering.transforms.float8 import layers
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -156,3 +159,18 @@ def test_the_operator_check_passes_over_unwritten_elements_only(dtype):
 @pytest.mark.parametrize("script", ["attention.py", "matmuls.py"])
 def test_a_benchmark_of_kernels_says_that_it_needs_a_gpu(script):
     assert "it needs a CUDA GPU" in run_python(SCRIPTS / script, expect=2, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.long
+def test_the_training_comparison_prints_both_curves_or_says_that_nothing_ran_in_fp8(monkeypatch, capsys):
+    sizes = ["--steps=4", "--seeds=2", "--width=64", "--layers=1", "--batch=2", "--length=32"]
+    monkeypatch.setenv("FUSIONBACKEND_EXECUTORS", "torch")
+    monkeypatch.setattr(sys, "argv", ["", __file__, *sizes])
+    with pytest.raises(SystemExit, match="no layer ran in FP8"):
+        float8_training.main()
+    torch._dynamo.reset()
+    monkeypatch.setattr(layers, "_LEAST_WIDTH", 64)
+    monkeypatch.setattr(layers, "_gains", lambda *_: True)
+    monkeypatch.setattr(fusionbackend.extend, "is_extended", lambda: True)  # The cache has the first choice.
+    assert float8_training.main() == 0
+    assert re.search(r"\| 4( \| [\d.]+ \([\d.]+ to [\d.]+\)){2} \|\ntensor ends", capsys.readouterr().out)

@@ -1,4 +1,4 @@
-"""The maximum behind a float8 scale is first taken row by row, in the kernel that makes the matrix."""
+"""Takes the maxima behind float8 scales in two stages, so that they join other kernels and fill the GPU."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Program, Value
 from fusionbackend.lowering.symbolic.arithmetic import floor_div
-from fusionbackend.lowering.symbolic.sizes import Shape
+from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import memory_order
 
 # A shorter piece of a row would leave too many partial maxima, and a longer one holds too many registers.
 _SHORTEST_PIECE, _LONGEST_PIECE = 256, 4096
+# Columns are cut into as many parts as the second stage can write out, if each then has enough rows.
+_COLUMN_PARTS, _LEAST_ROWS = 16, 64
 
 
 class ScaleMaxima:
@@ -24,7 +26,7 @@ class ScaleMaxima:
                 self._normalised.update(node.outputs)
 
     def of_rows(self, node: Node, operands: Sequence[Value], natural: Mapping[Value, Shape]) -> Value | None:
-        """If the node finds the maximum of a whole matrix, one row of partial maxima."""
+        """For the maximum of a whole matrix, those of its rows, which the kernel that makes it can find."""
         if not (self._has_float8 and node.prim is P.amax and node.output.numel == 1):
             return None
         x = P.permute(operands[0], dims=memory_order(operands[0].shape, natural[node.inputs[0]]))
@@ -36,3 +38,12 @@ class ScaleMaxima:
             width = piece
         count = floor_div(x.numel, width)
         return P.reshape(P.amax(P.reshape(x, shape=(count, width)), dims=(1,)), shape=(1, count))
+
+    def least_parts(self, node: Node, strides: Shape) -> int:
+        """For the maxima of a matrix's columns. Whole columns would give few programs, with narrow loads."""
+        x = node.inputs[0]
+        if not (self._has_float8 and node.prim is P.amax and x.rank == 2):
+            return 1
+        down = memory_order(x.shape, strides)[0]
+        is_tall = hint(x.shape[down]) >= _COLUMN_PARTS * _LEAST_ROWS
+        return _COLUMN_PARTS if node.params["dims"] == (down,) and is_tall else 1

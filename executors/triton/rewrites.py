@@ -58,7 +58,8 @@ def prepare(
             (largest,) = _split_rows(node, partial, parts) if parts > 1 else [P.amax(partial, dims=(1,))]
             return [P.reshape(largest, shape=node.output.shape)]
         if node in owned and node.prim.kind is Kind.REDUCTION:
-            return _in_two_stages(node, operands[0], natural[node.inputs[0]], processors)
+            strides = natural[node.inputs[0]]
+            return _in_two_stages(node, operands[0], strides, processors, maxima.least_parts(node, strides))
         return None
 
     return rewrite(program, rule)
@@ -136,7 +137,9 @@ def _is_in_memory(base: Value) -> bool:
     return base.node is None or base.node.prim in (P.matmul, P.write_rows)
 
 
-def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> list[Value] | None:
+def _in_two_stages(
+    node: Node, x: Value, strides: Shape, processors: int, least_parts: int
+) -> list[Value] | None:
     if unrolled_length(node, strides) is not None:
         return None
     order = [dim for dim in memory_order(x.shape, strides) if x.shape[dim] != 1]
@@ -151,7 +154,7 @@ def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> lis
     if is_float_sum and order == reduced + kept and tuning.sums_in_strips(hint(length), hint(count)):
         strips = tuning.strip_count(hint(length), hint(count), processors)
         results = [P.sum(P.strip_sums(as_matrix(reduced, kept, (length, count)), strips=strips), dims=(0,))]
-    elif (parts := tuning.split_count(hint(count), hint(length), processors)) > 1:
+    elif (parts := max(tuning.split_count(hint(count), hint(length), processors), least_parts)) > 1:
         results = _split_rows(node, as_matrix(kept, reduced, (count, length)), parts)
     else:
         return None

@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 
+import float8
 import rows
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
+from fusionbackend.lowering.transforms.float8 import layers
 from fusionbackend.lowering.transforms.rows import skipping
 from fusionbackend.runtime import accumulation
 from fusionbackend.runtime.boundary import CompiledSubgraph
@@ -200,6 +202,29 @@ for strategy in ("ddp", "fsdp"):
         accumulated(strategy, False), accumulated(strategy, True), rtol=1e-4, atol=1e-5
     )
     assert max(rows.skipped()) > 0.2 and any("adding" in each.name for each in rows.passes()), strategy
+
+
+def in_float8(strategy):
+    """Each rank scales its own batch, so the gradients are the mean of those that the ranks get alone."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 16)).to(DEVICE)
+    run = compiled(model, fp8=True)
+    if strategy == "fsdp":
+        model.forward = compiled(model.forward, fp8=True)
+        run = fully_shard(model, mesh=MESH, reshard_after_forward=True)
+    elif strategy == "ddp":
+        run = DDP(run)
+    run(
+        torch.arange(16.0 * (20 + RANK), device=DEVICE).view(-1, 16).sin() * 10**RANK
+    ).square().mean().backward()
+    assert float8.products() == [(2, 0), (3, 0)], strategy
+    return [x.grad.full_tensor() if strategy == "fsdp" else x.grad for x in model.parameters()]
+
+
+layers._LEAST_WIDTH, layers._gains = 16, lambda *_: True
+means = [collectives.all_reduce(x, "sum", MESH) / dist.get_world_size() for x in in_float8("alone")]
+for strategy in ("ddp", "fsdp"):
+    torch.testing.assert_close(in_float8(strategy), means)
 
 print("all agree", flush=True)
 dist.destroy_process_group()

@@ -192,3 +192,19 @@ def test_each_generated_matmul_loads_ahead_on_hopper(triton, always, monkeypatch
     ptx, _ = compile_for(90, [job for name in wanted for job in jobs[name]], kernel_cache)
     for text, words in zip(ptx, itertools.chain(*wanted.values()), strict=True):
         assert all(word in text for word in words), words
+
+
+@pytest.mark.parametrize("capability", [90, pytest.param(89, marks=pytest.mark.long)])
+def test_float8_casts_are_single_instructions_and_store_vectors_both_ways(
+    triton, any_width, unpacked, kernels, kernel_cache, capability
+):
+    weight, x = (triton.randn(128, 128, dtype=torch.bfloat16) for _ in range(2))
+    triton.compile(F.linear, fp8=True)(x, weight).backward(torch.ones_like(x))
+    casts = [job for job in kernels.values() if "fp8" in str(job[1].parameters)]
+    kernels.clear()
+    triton.compile(lambda x: F.pad(x.to(torch.float8_e5m2), (0, 0, 1, 1), value=2).to(torch.float8_e4m3fn))(
+        x.detach()
+    )
+    results, _ = compile_for(capability, [*casts, *kernels.values()], kernel_cache)
+    (both_ways,) = (ptx for ptx in results[:-1] if "cvt.rn.satfinite.e5m2x2" in ptx)
+    assert both_ways.count("st.global") == both_ways.count("st.global.v4.b32") == 4

@@ -9,7 +9,7 @@ import pytest
 import rows
 import torch
 import torch.nn.functional as F
-from float8 import RECIPES, any_width, by_hand, distances, passes, products, results_of, told  # noqa: F401
+from float8 import RECIPES, by_hand, distances, passes, products, results_of, told
 from harness import kernel_counts, needs, only_graph
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -95,6 +95,18 @@ def test_any_number_of_tokens(triton, recipe):
         x = triton.randn(tokens, 32, dtype=BF16)
         assert_like_by_hand(compiled, layer, recipe, leaves_of(layer, x), x)
     assert products() == [(1, 0), (2, 0)] * 3
+
+
+@small
+@pytest.mark.long
+@EACH_RECIPE
+def test_maxima_of_long_rows_and_columns_are_taken_in_parts(triton, recipe):
+    def scaled(x, weight):
+        return F.linear(x * 2, weight)
+
+    for tokens, width in ((1031, 32), (16, 4352)):
+        x, weight = (triton.randn(count, width, dtype=BF16) for count in (tokens, 16))
+        assert_like_by_hand(triton.compile(scaled, fp8=recipe), scaled, recipe, [x, weight], x, weight)
 
 
 @small
