@@ -112,8 +112,9 @@ def main(
     tensors = make_inputs(inputs, saved)
     cotangents = accuracy.cotangents_for(function, tensors)
     compile = functools.partial(torchs_own_compile(), function, dynamic=False)
+    switches = {"strict": True, "check": False, "fp8": False}
     contenders = {
-        names: compile(backend="fusionbackend", options={"executors": names, "strict": True, "check": False})
+        names: compile(backend="fusionbackend", options={"executors": names, **switches})
         for names in arguments.executors
     }
     is_random, faults = accuracy.is_random(function, tensors), False

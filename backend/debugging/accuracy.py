@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.symbolic.strides import may_overlap, with_strides
 from fusionbackend.lowering.trees import leaves, map_leaves
 
@@ -168,7 +168,9 @@ def _difference(label: str, ours: Any, eager: Any, exact: Any, tolerance: float,
     if ours is None or eager is None or (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         is_fault = ours is not None or eager is not None
         return Difference(label, math.inf if is_fault else 0, 0, is_fault)
-    ours, eager, exact = (x.detach() for x in (ours, eager, exact))
+    ours, eager, exact = (
+        x.detach().float() if x.dtype in FLOAT8 else x.detach() for x in (ours, eager, exact)
+    )
     if not ours.is_floating_point():
         shares = [float((x != exact).sum()) / max(x.numel(), 1) for x in (ours, eager)]
         return Difference(label, shares[0], shares[1], shares[0] > MAX_ERROR_RATIO * shares[1] + tolerance)

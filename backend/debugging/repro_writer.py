@@ -60,7 +60,8 @@ def _contents(x: torch.Tensor) -> str:
     if x.dtype is torch.bool:
         figures = {"mean": float(values.float().mean())}
     elif x.is_floating_point():
-        finite = values[values.isfinite()].double()
+        wide = values.double()
+        finite = wide[wide.isfinite()]
         spread = (finite.mean(), finite.std(correction=0), finite.min(), finite.max()) if len(finite) else ()
         figures = {
             name: float(f"{figure:.4g}") for name, figure in zip(("mean", "std", "low", "high"), spread)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.ir.dtypes import FLOAT8
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.symbolic.strides import extent
 
@@ -17,7 +18,7 @@ _FLUSH_BYTES = 128 << 20
 def sample_of(value: Value, strides: Shape) -> torch.Tensor:
     """Numbers near 1, which are in most functions' domains. Torch's own generator is left alone."""
     memory = torch.ones(hint(extent(value.shape, strides)), dtype=value.dtype, device=value.device)
-    if value.dtype.is_floating_point:
+    if value.dtype.is_floating_point and value.dtype not in FLOAT8:
         memory.uniform_(0.5, 1.5, generator=torch.Generator(value.device).manual_seed(0))
     return memory.as_strided(list(map(hint, value.shape)), list(map(hint, strides)))
 

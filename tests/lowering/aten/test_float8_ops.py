@@ -45,6 +45,15 @@ def test_float8_tensors_move_like_others(target):
         assert_same(got, want)
 
 
+def test_check_and_repros_take_float8_tensors(cpu, tmp_path):
+    cpu.compile(lambda x: (x.float() * 2).to(E5M2), check=True, repro=tmp_path)(
+        cpu.randn(4, grad=False).to(E4M3)
+    )
+    (part,) = fusionbackend.reports()[0].subgraphs
+    assert [check.verdict for check in part.checks] == ["ok"]
+    assert any("float8_e4m3fn, 'cpu', memory=0, mean=" in path.read_text() for path in tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("by_row", [False, True], ids=["tensor", "row"])
 def test_scaled_mm(target, by_row):
     def product(a, b, a_scale, b_scale, bias):
