@@ -27,12 +27,13 @@ from ir_programs import (
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import transforms
 from fusionbackend.lowering.ir import IRError, Recompute, Scope
-from fusionbackend.lowering.ir.stages import Context
+from fusionbackend.lowering.ir.stages import Context, Float8Request
 from fusionbackend.lowering.ir.verify import verify
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.symbolic.sizes import hint, symbol
 from fusionbackend.lowering.transforms.assumptions import assume_none, split_off_check
 from fusionbackend.lowering.transforms.attention.scoring import Scorer
+from fusionbackend.lowering.transforms.float8.layers import RECIPES
 
 STAGES = dict(
     transforms.OPENING + transforms.BEFORE_DIFFERENTIATION + transforms.ON_FORWARD + transforms.ON_BACKWARD
@@ -533,6 +534,10 @@ def rounded_product(a, b):
     return P.convert(P.matmul(a, b), torch.bfloat16)
 
 
+def in_float8(a, b):
+    return P.matmul(a, b, float8=RECIPES["tensor"])
+
+
 def plain_scores(x):
     return Scorer(x.builder, Context()).attend(x, x, x, lambda products: products).out
 
@@ -552,6 +557,9 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
         "written_out_attention": lambda: build(written_out_attention, half(2, 64, 16)),
         "flag_plain_scores": lambda: build(plain_scores, half(1, 2, 64, 16)),
         "merge_siblings": lambda: build(siblings, *SIBLINGS),
+        "choose_float8_layers": lambda: build(P.matmul, half(8192, 4096), half(4096, 4096)),
+        "round_float8_layers": lambda: build(in_float8, half(16, 16), half(16, 16)),
+        "multiply_in_float8": lambda: build(in_float8, half(16, 16), half(16, 16)),
         "chunk_losses": loss,
         "write_out_pooling": lambda: build(functools.partial(P.pool, **POOLING), tensor(1, 4, 4)),
         "weigh_narrow_rows": lambda: build(weighed, tensor(6, 2), tensor(3, 2, 4), ENDS, tensor(6, 1)),
@@ -572,8 +580,11 @@ def test_a_stage_that_rewrites_keeps_assertions_and_leaves_its_input_as_it_was(n
     before = builder.finish(matched.outputs, matched.symbols)
     untouched = listing(before)
     is_scored = lambda device: name == "written_out_attention"  # noqa: E731
-    after = staged(name, before, scores_attention=is_scored, takes_flags=bool, generates=lambda *_: True)
-    assert names(after) != names(before)
+    offers = {"scores_attention": is_scored, "takes_flags": bool, "generates": lambda *_: True}
+    after = staged(name, before, **offers, float8=Float8Request("tensor", ()))
+    assert names(after) != names(before) or any(map(P.rounding_of, after.nodes)) > any(
+        map(P.rounding_of, before.nodes)
+    )
     assert [node.scope.name for node in nodes_of(after, P.assertion)] == ["checked"]
     assert listing(before) == untouched
 
