@@ -29,6 +29,7 @@ _SMALL_VOCABULARY = 16384
 # On an H100: what float8 saves on each multiplication, and the time to move a byte and to run a small kernel.
 _SAVED_SECONDS, _BYTE_SECONDS, _KERNEL_SECONDS = 1.3e-15, 3.8e-13, 2e-6
 _LEAST_GAIN = 1.1
+_LAYER_NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.|$)")
 
 
 def choose_layers(program: Program, context: Context) -> Program:
@@ -123,8 +124,9 @@ def _stored(weight: Value) -> Value:
 
 def _keeps_logits(node: Node) -> bool:
     """Views, casts, biases, scales and caps do."""
-    large = [x for x in node.inputs if base_of(x).numel == node.output.numel]
-    return node.prim.kind is Kind.VIEW or (node.prim.kind is Kind.POINTWISE and len(large) == 1)
+    if node.prim.kind is not Kind.POINTWISE:
+        return node.prim.kind is Kind.VIEW
+    return sum(base_of(x).numel == node.output.numel for x in node.inputs) == 1
 
 
 def _gains(layer: Node, active: Container[Value], readers: int) -> bool:
@@ -143,17 +145,16 @@ def _gains(layer: Node, active: Container[Value], readers: int) -> bool:
 
 
 def _report(obstacles: dict[Node, str | None], recipe: str) -> Iterator[str]:
-    """Repeated layers share a name, in which their numbers stand."""
-    places: dict[str, dict[str, list[str]]] = {}
+    """Repeated layers share one name, such as `layers.{0..3}.up`."""
+    places: dict[str, dict[tuple[str, str], list[str]]] = {}
     for node, obstacle in obstacles.items():
         emulated = ", emulated on the CPU" * (node.output.device.type == "cpu")
         verdict = f"not in FP8, since {obstacle}" if obstacle else f"in FP8 by the {recipe} recipe{emulated}"
         name = _path(node.origin.module) or format_origin(node.origin) or node.prim.name
-        stem, number = re.subn(r"(?<=\.)\d+(?=\.|$)", "\0", name, count=1)
-        numbers = places.setdefault(verdict, {}).setdefault(stem, [])
-        numbers += re.findall(r"(?<=\.)\d+(?=\.|$)", name)[:number]
+        before, *rest = _LAYER_NUMBER.split(name, maxsplit=1)
+        places.setdefault(verdict, {}).setdefault((before, "".join(rest[1:])), []).extend(rest[:1])
     for verdict, names in places.items():
-        listed = (stem.replace("\0", _span(numbers)) for stem, numbers in names.items())
+        listed = (before + _span(numbers) + after for (before, after), numbers in names.items())
         yield f"{verdict}: {', '.join(listed)}"
 
 
