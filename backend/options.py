@@ -193,9 +193,9 @@ class Options:
     # Time the ways to run each region, and keep the fastest.
     autotune: bool = _switch(_flag, lambda: False)
     # Leave out the rows, such as padding, whose gradients are zero or that no result needs.
-    skip_rows: bool = _switch(_flag, lambda: False)
+    skip_rows: bool = _switch(_flag, lambda: True)
     # Add large gradients into an existing `.grad` in the kernels that make them.
-    add_into_grad: bool = _switch(_flag, lambda: False)
+    add_into_grad: bool = _switch(_flag, lambda: True)
     # The recipe by which large linear layers run in FP8.
     fp8: str | None = _switch(_recipe, lambda: None)
     # Modules that keep their precision under `fp8`.
