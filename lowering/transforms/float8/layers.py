@@ -29,6 +29,8 @@ _SMALL_VOCABULARY = 16384
 # On an H100: what float8 saves on each multiplication, and the time to move a byte and to run a small kernel.
 _SAVED_SECONDS, _BYTE_SECONDS, _KERNEL_SECONDS = 1.3e-15, 3.8e-13, 2e-6
 _LEAST_GAIN = 1.1
+# A wide product can add an adapter's update by itself. After a float8 one, each element takes another trip.
+_UPDATE_BYTES = 5
 _LAYER_NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.|$)")
 
 
@@ -51,13 +53,14 @@ def obstacles_in(
 ) -> dict[Node, str | None]:
     """For each matmul, why it keeps its precision."""
     products = [node for node in program.nodes if node.prim in (P.matmul, P.grouped_matmul, P.grouped_outer)]
-    heads = _heads(program, [node for node in products if _is_linear(node)])
+    uses = Uses(program)
+    heads = _heads(program, uses, [node for node in products if _is_linear(node)])
     found = {node: _obstacle(node, heads, request) for node in products}
     active = active_values(program.nodes, list(itertools.compress(program.inputs, needs_gradient)))
     candidates = [node for node in products if found[node] is None]
     readers = Counter(node.inputs[0] for node in candidates)
     for node in candidates:
-        if not _gains(node, active, readers[node.inputs[0]]):
+        if not _gains(node, active, readers[node.inputs[0]], _is_adapted(node.output, uses)):
             found[node] = "it is too small for the casts to pay"
     return found
 
@@ -97,9 +100,9 @@ def _path(module: str) -> str:
     return re.sub(r"\[['\"]?([^]'\"]*)['\"]?\]", r".\1", module).replace("._modules.", ".")
 
 
-def _heads(program: Program, layers: Sequence[Node]) -> set[Node]:
+def _heads(program: Program, uses: Uses, layers: Sequence[Node]) -> set[Node]:
     """The layers whose result is scored, or is wide and only returned, or whose weight is an embedding."""
-    uses, logits = Uses(program), {value for group in find_logits(program) for value in group}
+    logits = {value for group in find_logits(program) for value in group}
     tables = {_stored(node.inputs[0]) for node in program.nodes if node.prim is P.gather}
 
     def is_only_returned(value: Value) -> bool:
@@ -129,7 +132,22 @@ def _keeps_logits(node: Node) -> bool:
     return sum(base_of(x).numel == node.output.numel for x in node.inputs) == 1
 
 
-def _gains(layer: Node, active: Container[Value], readers: int) -> bool:
+def _is_adapted(result: Value, uses: Uses) -> bool:
+    """Whether a product of low rank is added to it, as in LoRA."""
+
+    def is_update(value: Value) -> bool:
+        node = base_of(value, Kind.VIEW, P.convert, P.mul).made_by(P.matmul)
+        return node is not None and hint(node.inputs[0].shape[-1]) < _LEAST_WIDTH
+
+    return any(
+        _is_adapted(node.output, uses)
+        if node.prim in (P.reshape, P.convert)
+        else node.prim is P.add and any(is_update(x) for x in node.inputs if x is not result)
+        for node in uses[result]
+    )
+
+
+def _gains(layer: Node, active: Container[Value], readers: int, is_adapted: bool) -> bool:
     """Whether its products save more time than its casts take. All `readers` of its input share that cast."""
     x, weight = layer.inputs[:2]
     to_input, to_weight = x in active, weight in active
@@ -139,6 +157,7 @@ def _gains(layer: Node, active: Container[Value], readers: int) -> bool:
     moved = hint(weight.numel) * (2 * size + 1 + (size + 1) * to_input)
     moved += hint(x.numel) * (3 + 2 * to_weight) // readers
     moved += hint(layer.output.numel) * (2 * has_backward + to_input + to_weight)
+    moved += hint(layer.output.numel + x.numel * to_input) * _UPDATE_BYTES * is_adapted
     kernels = 3 + to_input + (2 + to_weight) / readers + 2 * has_backward
     saved = hint(x.numel * weight.shape[1]) * (1 + to_input + to_weight) * _SAVED_SECONDS
     return saved > _LEAST_GAIN * (moved * _BYTE_SECONDS + kernels * _KERNEL_SECONDS)

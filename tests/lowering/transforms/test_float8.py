@@ -339,10 +339,25 @@ def two_layers(x, first, second):
     return F.linear(F.linear(x, first).relu(), second)
 
 
+def with_adapter(x, weight, down, up):
+    return F.linear(x, weight) + F.linear(F.linear(x, down), up) * 2
+
+
 CHOICES = {
     "large": (F.linear, [(8192, 4096), (14336, 4096)], [IN_FP8]),
     "few tokens": (F.linear, [(64, 4096), (4096, 4096)], ["too small"]),
     "small": (F.linear, [(16384, 768), (768, 768)], ["too small"]),
+    "medium": (F.linear, [(4096, 2048), (8192, 2048)], [IN_FP8]),
+    "medium with an adapter": (
+        with_adapter,
+        [(4096, 2048), (8192, 2048), (16, 2048), (8192, 16)],
+        ["too small", "adapters"],
+    ),
+    "large with an adapter": (
+        with_adapter,
+        [(8192, 4096), (4096, 4096), (16, 4096), (4096, 16)],
+        [IN_FP8, "adapters"],
+    ),
     "router": (F.linear, [(8192, 4096), (256, 4096)], ["a side below 512"]),
     "odd": (F.linear, [(8192, 4096), (4100, 4096)], ["not a fixed multiple of 16"]),
     "attention": (lambda q, k: q @ k.mT, [(2, 4096, 4096)] * 2, ["not a linear layer"]),
