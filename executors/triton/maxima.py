@@ -22,7 +22,7 @@ class ScaleMaxima:
         self._normalised: set[Value] = set()
         for node in program.nodes if self._has_float8 else ():
             follows = node.prim.kind is not Kind.LIBRARY and not self._normalised.isdisjoint(node.inputs)
-            if follows or node.prim.kind is Kind.REDUCTION:
+            if follows or (node.prim.kind is Kind.REDUCTION and node.output.dtype.is_floating_point):
                 self._normalised.update(node.outputs)
 
     def of_rows(self, node: Node, operands: Sequence[Value], natural: Mapping[Value, Shape]) -> Value | None:
