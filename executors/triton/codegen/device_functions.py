@@ -67,9 +67,24 @@ def piece(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Four casts and their packing are one block, so that nothing reads a pair of results before that.
+
+    ptxas 12.8 merges the three instructions, and gives such a reader a stale register.
+    """
+    if _ON_GPU and x.numel % 4 == 0:
+        cast: tl.constexpr = "cvt.rn.satfinite." + ("e5m2" if dtype == tl.float8e5 else "e4m3") + "x2.f32"
+        pairs: tl.constexpr = cast + " low, $2, $1; " + cast + " high, $4, $3; "
+        block: tl.constexpr = "{ .reg .b16 low, high; " + pairs + "mov.b32 $0, {low, high}; }"
+        return tl.inline_asm_elementwise(block, "=r,f,f,f,f", [x], tl.uint8, True, 4).to(dtype, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
 def to_float8(x: tl.tensor, limit: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """The card's cast saturates. Past `limit` eager gives the next bit pattern, an infinity or NaN."""
-    bits = x.to(dtype).to(tl.uint8, bitcast=True)
+    bits = saturate(x, dtype).to(tl.uint8, bitcast=True)
     return (bits + (tl.abs(x) > limit).to(tl.uint8)).to(dtype, bitcast=True)
 
 

@@ -211,7 +211,9 @@ class ExpressionPrinter:
                 return f"{args[0]} != 0"
             case "convert" if term.dtype in FLOAT8 and (limit := _overflow_limit(term.dtype)):
                 return f"fb.to_float8({args[0]}, {limit!r}, {triton_type(term.dtype)})"
-            case "convert" | "saturate":
+            case "convert" | "saturate" if term.dtype in FLOAT8:
+                return f"fb.saturate({args[0]}, {triton_type(term.dtype)})"
+            case "convert":
                 return f"{args[0]}.to({triton_type(term.dtype)})"
             case op if op in REDUCTIONS:
                 return self.reduction(term)

@@ -55,14 +55,8 @@ def _scaled(x: Value, dims: Dims, dtype: torch.dtype) -> Scaled:
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
         if (known.scale.shape, known.numbers.dtype) == (shape, dtype):
             return known
-        x = before_rounding(known.numbers) or _finite(known.restored(torch.float32))
+        x = before_rounding(known.numbers) or known.restored(torch.float32)
     return rounded(x, stretch_for(x, dims, dtype), dtype)
-
-
-def _finite(restored: Value) -> Value:
-    """The largest numbers may have been rounded up, out of range. A scale that is not finite leaves NaN."""
-    top = torch.finfo(restored.dtype).max
-    return P.minimum(P.maximum(restored, -top), top)
 
 
 def _shortfall(size: Size) -> Size:

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -207,4 +208,9 @@ def test_float8_casts_are_single_instructions_and_store_vectors_both_ways(
     )
     results, _ = compile_for(capability, [*casts, *kernels.values()], kernel_cache)
     (both_ways,) = (ptx for ptx in results[:-1] if "cvt.rn.satfinite.e5m2x2" in ptx)
+    # Outside the block in `fb.saturate`, ptxas could give a reader of a cast's result a stale register.
+    assert {x for ptx in results for x in re.findall(r"cvt.rn.satfinite.\w+.f32 (\S+),", ptx)} == {
+        "low",
+        "high",
+    }
     assert both_ways.count("st.global") == both_ways.count("st.global.v4.b32") == 4

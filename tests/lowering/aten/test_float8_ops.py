@@ -34,6 +34,17 @@ def test_casts_round_and_overflow_as_in_eager(triton, dtype):
             assert_same(got, want)
 
 
+@DTYPES
+def test_one_kernel_both_stores_and_reads_what_it_casts(triton, dtype):
+    def uses(x):
+        narrow = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+        return narrow, narrow.float() * 2, narrow.T.contiguous()
+
+    x = triton.randn(*((48, 48) if triton.device == "cpu" else (1024, 528)), grad=False)
+    for got, want in zip(triton.compile(uses)(x), uses(x), strict=True):
+        assert_same(got, want)
+
+
 def test_float8_tensors_move_like_others(target):
     def moves(x, index):
         narrow = x.to(E4M3)

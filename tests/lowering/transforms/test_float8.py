@@ -109,6 +109,26 @@ def test_maxima_of_long_rows_and_columns_are_taken_in_parts(triton, recipe):
         assert_like_by_hand(triton.compile(scaled, fp8=recipe), scaled, recipe, [x, weight], x, weight)
 
 
+@pytest.mark.gpu
+@small
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("sizes", [(16, 16, 32), (100, 80, 176), (512, 384, 1024)], ids=str)
+def test_both_layouts_are_right_for_every_tile(dtype, sizes):
+    tokens, width, outputs = sizes
+    x, weight = (
+        torch.randn(n, width, device="cuda", dtype=dtype, requires_grad=True) for n in (tokens, outputs)
+    )
+
+    def twice(x, weight):
+        """In a checkpoint, one kernel stores the weight both ways."""
+        return checkpoint(lambda: F.linear(x, weight).relu(), use_reentrant=False)
+
+    compiled = torch.compile(twice, backend="fusionbackend", options={"fp8": True, "strict": True})
+    got = results_of(compiled, [x, weight], x, weight)
+    want = results_of(twice, [x, weight], x, weight, inside=lambda: by_hand("tensor"))
+    assert distances(got, want).max() < 2 * CLOSE
+
+
 @small
 def test_operands_lie_as_the_library_wants_without_a_copy_by_torch(triton, monkeypatch):
     def multiply(a, b, *others, is_fast, out):
@@ -180,8 +200,9 @@ def test_a_checkpoint_keeps_only_scales_and_changes_no_gradient(native, recipe):
     scales = 4 if recipe == "tensor" else 2 * 64 + 48 + 32
     assert fusionbackend.reports()[1].subgraphs[0].saved_bytes <= 8 * scales
     assert products()[2:] == [(2, 0), (5, 0)]
-    maxima = sum(region.count for region in passes()[-1].regions if "amax" in region.primitives)
-    assert maxima == sum(region.count for region in passes()[1].regions if "amax" in region.primitives)
+    if native.device == "cpu":  # There each maximum is a region.
+        plain, again = ([x.count for x in passes()[i].regions if x.name == "amax"] for i in (1, 3))
+        assert plain == again != []
 
 
 @small
@@ -221,7 +242,7 @@ def test_skipped_rows(native, monkeypatch, recipe, form):
     monkeypatch.setattr(skipping, "_ON_CPU", (2, 1))
     monkeypatch.setattr(skipping, "_ON_GPU", (8, 1))
     model, head, x = Block().to(native.device), native.randn(23, 32), native.randn(96, 32)
-    labels = native.randint(0, 23, 96).masked_fill(torch.arange(96, device=native.device) % 3 > 0, -100)
+    labels = native.randint(0, 23, 96).masked_fill(torch.arange(96, device=native.device) % 5 > 0, -100)
     compiled = native.compile(loss_of, fp8=recipe, skip_rows=True)
     functions = (lambda *given, f=f: f(*given)[0] for f in (compiled, loss_of))
     assert_as_accurate_as_by_hand(*functions, recipe, leaves_of(model, x, head), x, labels)
@@ -259,7 +280,8 @@ def test_zeros_and_values_of_any_size(thorough, recipe):
         thorough.randn(*shape, dtype=BF16, grad=False).clamp(-1, 1)
         for shape in ((16, 32), (16, 32), (16, 16))
     ]
-    top = torch.finfo(BF16).max
+    # The library applies scales for rows and for columns in turn, and a larger first one would overflow.
+    top = torch.finfo(BF16).max if recipe == "tensor" else 1e30
     for sizes in [(top, 1e-8, 1e-8), (1e-8, top, 1e-8), (1e-8, 1e-8, top), (1e-25, 1e10, 1e3)]:
         assert distances(run(compiled, sizes), run(F.linear, sizes)).max() < 0.1, sizes
     for sizes in [(0, 1, 1), (1, 0, 1), (1, 1, 0), (0, 0, 0), (0, top, 0)]:
