@@ -1,6 +1,7 @@
 """Float8 tensors and `_scaled_mm` in the user's own code, such as torchao writes."""
 
 import copy
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -96,6 +97,19 @@ def test_scaled_mm(target, by_row):
 def test_what_does_not_lower_says_why(cpu, function, why):
     with pytest.raises(Exception, match=why):
         cpu.compile(function)(cpu.randn(16, 16, grad=False).to(E4M3), cpu.tensor(1.0))
+
+
+class Settings(NamedTuple):
+    factor: float
+
+
+@torch.compiler.allow_in_graph
+def with_settings(x, settings):
+    return x * settings.factor
+
+
+def test_a_function_in_the_graph_gets_named_tuples_as_torchaos_do(cpu):
+    cpu.check(lambda x: with_settings(x, Settings(3.0)), cpu.randn(4))
 
 
 def scaled_by_hand(a, b, scale_a, scale_b, out_dtype, **_):
