@@ -111,9 +111,9 @@ def derived(monkeypatch):
     """The node count of each program that is differentiated."""
     counts, derive = [], derivation.derive
 
-    def counting(lowered, *args):
+    def counting(lowered, *args, **named):
         counts.append(len(lowered.program.nodes))
-        return derive(lowered, *args)
+        return derive(lowered, *args, **named)
 
     monkeypatch.setattr(derivation, "derive", counting)
     return counts
