@@ -19,6 +19,7 @@ from fusionbackend.executors.triton.executor import TritonExecutor  # noqa: E402
 from fusionbackend.executors.triton.products import choice  # noqa: E402
 from fusionbackend.lowering.aten.registry import LOWERINGS, REGISTERED  # noqa: E402
 from fusionbackend.lowering.ir import PRIMITIVES  # noqa: E402
+from fusionbackend.lowering.transforms.float8 import layers  # noqa: E402
 
 torch.set_num_threads(1)
 
@@ -27,6 +28,9 @@ CPU_TRITON = pytest.param(
     Target("cpu", "triton"),
     id="cpu-triton",
     marks=pytest.mark.skipif(HAS_GPU, reason="Triton compiles for the GPU in this process"),
+)
+SLOW_CPU_TRITON = pytest.param(
+    *CPU_TRITON.values, id=CPU_TRITON.id, marks=[*CPU_TRITON.marks, pytest.mark.long]
 )
 GPU_TRITON = pytest.param(Target("cuda", "cudnn,triton"), id="gpu-triton", marks=pytest.mark.gpu)
 GPU_NVFUSER = pytest.param(
@@ -100,6 +104,12 @@ def native(request):
     return request.param
 
 
+@pytest.fixture(params=[CPU_TORCH, SLOW_CPU_TRITON, GPU_TRITON])
+def thorough(request):
+    """`native`, and with `--long` the interpreter too."""
+    return request.param
+
+
 @pytest.fixture(params=[CPU_TRITON])
 def interpreted(request):
     """For a failed assertion in a kernel, after which a process could not use its GPU again."""
@@ -121,6 +131,21 @@ def always(monkeypatch):
     monkeypatch.setattr(
         TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=2, forms=~choice.Form(0))
     )
+
+
+@pytest.fixture
+def any_width(monkeypatch):
+    """Run a layer in FP8 even if it is too small to gain."""
+    monkeypatch.setattr(layers, "_LEAST_WIDTH", 16)
+    monkeypatch.setattr(layers, "_gains", lambda *_: True)
+
+
+@pytest.fixture
+def small_interpreter(monkeypatch):
+    """The interpreter takes its programs one by one, so a test of something else plans for few."""
+    card = TritonExecutor._card
+    if not HAS_GPU:
+        monkeypatch.setattr(TritonExecutor, "_card", lambda *x: card(*x)._replace(processors=4))
 
 
 @pytest.fixture

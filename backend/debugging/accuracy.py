@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.symbolic.strides import may_overlap, with_strides
 from fusionbackend.lowering.trees import leaves, map_leaves
 
@@ -119,9 +119,16 @@ def results_of(function: Function, inputs: Sequence[Any], cotangents: Cotangents
 
 
 def compare(
-    compiled: Function, eager: Function, inputs: Sequence[Any], cotangents: Cotangents | None
+    compiled: Function,
+    eager: Function,
+    inputs: Sequence[Any],
+    cotangents: Cotangents | None,
+    emulation: contextlib.AbstractContextManager[Any] | None = None,
 ) -> list[Difference]:
-    """Forward's results, or backward's for `cotangents`. The inputs and the random state are left alone."""
+    """Forward's results, or backward's for `cotangents`. The inputs and the random state are left alone.
+
+    Eager runs under the `emulation` of float8, if there is one.
+    """
     mode = _InFloat64()
 
     def in_float64(*arguments: Any) -> Any:
@@ -129,7 +136,9 @@ def compare(
             return eager(*arguments)
 
     with random_state_kept(inputs), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-        ours, eagers = (results_of(function, inputs, cotangents) for function in (compiled, eager))
+        ours = results_of(compiled, inputs, cotangents)
+        with emulation or contextlib.nullcontext():
+            eagers = results_of(eager, inputs, cotangents)
         with torch.enable_grad():
             wide = [mode.widened(x) for x in inputs]
         exact = results_of(in_float64, wide, cotangents)
@@ -138,6 +147,10 @@ def compare(
     floor = 0.01 * max(sizes, default=0) * (cotangents is not None)
     # Sums of float32 terms in another order differ by many roundings.
     tolerance = mode.epsilon if mode.epsilon > 1e-4 else 100 * mode.epsilon
+    if emulation:
+        # One last bit tips a rounding to float8, so the errors of two deep runs agree only in their order.
+        errors = (_difference("", eagers[key], eagers[key], x, tolerance, floor) for key, x in exact.items())
+        tolerance = max([tolerance, *(error.eagers for error in errors)])
     return [
         _difference(label, ours.get(label), eagers[label], x, tolerance, floor) for label, x in exact.items()
     ]
@@ -155,7 +168,9 @@ def _difference(label: str, ours: Any, eager: Any, exact: Any, tolerance: float,
     if ours is None or eager is None or (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
         is_fault = ours is not None or eager is not None
         return Difference(label, math.inf if is_fault else 0, 0, is_fault)
-    ours, eager, exact = (x.detach() for x in (ours, eager, exact))
+    ours, eager, exact = (
+        x.detach().float() if x.dtype in FLOAT8 else x.detach() for x in (ours, eager, exact)
+    )
     if not ours.is_floating_point():
         shares = [float((x != exact).sum()) / max(x.numel(), 1) for x in (ours, eager)]
         return Difference(label, shares[0], shares[1], shares[0] > MAX_ERROR_RATIO * shares[1] + tolerance)

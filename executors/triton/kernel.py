@@ -11,7 +11,7 @@ from fusionbackend.executors.interface import Executor, Region, name_after_ops
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.triton.codegen import schedule as tuning
-from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain
+from fusionbackend.executors.triton.codegen.body import Body, Domain, iterated, own_domain, transposing_order
 from fusionbackend.executors.triton.codegen.loops import write_kernel, write_pieces
 from fusionbackend.executors.triton.codegen.packed import Member
 from fusionbackend.executors.triton.codegen.source import KernelSource
@@ -30,6 +30,9 @@ class Root:
         self.placement = placement
         self.domain = own_domain(node, placement)
         self.count = self.domain.rows * self.domain.columns if self.domain else iterated(node).numel
+        # The matrix that it transposes, if it does.
+        order = transposing_order(node, placement)
+        self.matrix = Domain(*(node.output.shape[dim] for dim in order)) if order else None
         self._bodies: dict[Domain, Body] = {}
 
     def alone_in(self, domain: Domain) -> Body:
@@ -125,6 +128,7 @@ class Kernel(Region):
 
     def _cuts(self, needed: Collection[Value]) -> list[int]:
         is_plain = not self.fixed_domain and self.roots[0].prim is not P.scatter
+        is_plain &= not any(member.matrix for member in self.members)
         return (
             tuning.cuts_of(self._body(self.domain, needed))
             if is_plain and tuning.suits_pieces(self.domain)
@@ -152,7 +156,8 @@ class Kernel(Region):
 
     def _scheduled(self, needed: Collection[Value], processors: int) -> tuple[Body, tuning.Schedule]:
         body = self._body(self.domain, needed)
-        if not self.fixed_domain and (tiled := tuning.elementwise_domain(body)) != self.domain:
+        matrix = next((member.matrix for member in self.members if member.matrix), None)
+        if not self.fixed_domain and (tiled := matrix or tuning.elementwise_domain(body)) != self.domain:
             body = self._body(tiled, needed)
         strips = max(
             (hint(store.buffer.shape[0]) for store in body.stores if store.mode == "strip"), default=0
@@ -209,6 +214,8 @@ def _misfit(members: Sequence[Root], domain: Domain) -> str | None:
         return "a scatter runs alone"
     if len({member.node.output.device for member in members}) > 1:
         return "they are on different devices"
+    if any(member.domain for member in members) and any(member.matrix for member in members):
+        return "a transpose needs square tiles"
     strips = [member.node.params["strips"] for member in members if member.node.prim is P.strip_sums]
     reduces_rows = any(member.domain and member.node.prim is not P.strip_sums for member in members)
     counts = [domain.rows * domain.columns, *([domain.rows] if reduces_rows else [])]

@@ -12,6 +12,7 @@ from fusionbackend.executors.triton.attention.regions import (
     with_channels_together,
 )
 from fusionbackend.executors.triton.codegen import schedule as tuning
+from fusionbackend.executors.triton.maxima import ScaleMaxima
 from fusionbackend.executors.triton.products import groups
 from fusionbackend.executors.triton.products.thin import in_parts
 from fusionbackend.lowering import prims as P
@@ -36,7 +37,7 @@ def prepare(
     shared_bytes: int,
 ) -> Program:
     natural = natural_strides(program, input_strides, lambda _: ATTENTION_LAYOUTS)
-    whole = _read_whole(program)
+    whole, maxima = _read_whole(program), ScaleMaxima(program)
 
     def rule(node: Node, operands: list[Value]) -> Sequence[Value] | None:
         if node in owned and node.prim in P.SCORED_ATTENTION and "tiles" in node.params["extras"]:
@@ -52,8 +53,13 @@ def prepare(
             return [P.scatter(base, *rest, **node.params)]
         if node in owned and node.prim in (P.gather, P.pick) and node.output not in whole:
             return [_with_indices_checked(node, *operands)]
+        if node in owned and (partial := maxima.of_rows(node, operands, natural)):
+            parts = tuning.split_count(1, hint(partial.numel), processors)
+            (largest,) = _split_rows(node, partial, parts) if parts > 1 else [P.amax(partial, dims=(1,))]
+            return [P.reshape(largest, shape=node.output.shape)]
         if node in owned and node.prim.kind is Kind.REDUCTION:
-            return _in_two_stages(node, operands[0], natural[node.inputs[0]], processors)
+            strides = natural[node.inputs[0]]
+            return _in_two_stages(node, operands[0], strides, processors, maxima.least_parts(node, strides))
         return None
 
     return rewrite(program, rule)
@@ -131,7 +137,9 @@ def _is_in_memory(base: Value) -> bool:
     return base.node is None or base.node.prim in (P.matmul, P.write_rows)
 
 
-def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> list[Value] | None:
+def _in_two_stages(
+    node: Node, x: Value, strides: Shape, processors: int, least_parts: int
+) -> list[Value] | None:
     if unrolled_length(node, strides) is not None:
         return None
     order = [dim for dim in memory_order(x.shape, strides) if x.shape[dim] != 1]
@@ -146,7 +154,7 @@ def _in_two_stages(node: Node, x: Value, strides: Shape, processors: int) -> lis
     if is_float_sum and order == reduced + kept and tuning.sums_in_strips(hint(length), hint(count)):
         strips = tuning.strip_count(hint(length), hint(count), processors)
         results = [P.sum(P.strip_sums(as_matrix(reduced, kept, (length, count)), strips=strips), dims=(0,))]
-    elif (parts := tuning.split_count(hint(count), hint(length), processors)) > 1:
+    elif (parts := max(tuning.split_count(hint(count), hint(length), processors), least_parts)) > 1:
         results = _split_rows(node, as_matrix(kept, reduced, (count, length)), parts)
     else:
         return None

@@ -23,10 +23,10 @@ def merge_siblings(program: Program, context: Context) -> Program:
     active = active_values(program.nodes, list(itertools.compress(program.inputs, context.needs_gradient)))
     families: dict[object, list[Node]] = {}
     for node in program.nodes:
-        if node.prim is P.matmul and node.output.rank == 2 and all(map(_is_weight, node.inputs[1:])):
+        if node.prim is P.matmul and node.output.rank == 2 and all(map(is_weight, node.inputs[1:])):
             needs = tuple(operand in active for operand in node.inputs[1:])
             if isinstance(node.output.shape[1], int) and all(map(_bias_of, node.inputs[2:])):
-                families.setdefault((node.inputs[0], needs, node.scope), []).append(node)
+                families.setdefault((node.inputs[0], needs, node.scope, P.rounding_of(node)), []).append(node)
     groups = [_worth_merging(family, family[0].output in active) for family in families.values()]
     group_of = {node: group for group in groups for node in group}
     if not group_of:
@@ -35,7 +35,7 @@ def merge_siblings(program: Program, context: Context) -> Program:
     return rewriter.run(lambda node, _: _merge(group_of[node], rewriter) if node in group_of else None)
 
 
-def _is_weight(value: Value) -> bool:
+def is_weight(value: Value) -> bool:
     """Whether it is an input, at most viewed and cast, and so is there before any sibling runs."""
     return base_of(value, Kind.VIEW, P.convert, P.stop_gradient).node is None
 
@@ -50,14 +50,18 @@ def _is_cast(weight: Value) -> bool:
 
 
 def _worth_merging(family: Sequence[Node], has_backward: bool) -> list[Node]:
-    """Joining weights copies them, unless they are cast anyway, and backward joins the cotangents."""
+    """Joining weights copies them, unless they are cast anyway, and backward joins the cotangents.
+
+    A float8 layer casts both in any case.
+    """
     group = sorted(family, key=lambda node: hint(node.output.shape[1]))[:_MOST_SIBLINGS]
     while len(group) > 1:
         copied = [node.inputs[1] for node in group if not _is_cast(node.inputs[1])]
         cost = 2 * sum(weight.likely_bytes for weight in copied)
         cost += _KERNEL_BYTES * (len(group[0].inputs) - 1) * bool(copied)
         cost += sum(node.output.likely_bytes for node in group) * has_backward
-        if cost < (len(group) - 1) * _MATMUL_BYTES * (3 if has_backward else 1) and not _raises_peak(group):
+        is_cheap = cost < (len(group) - 1) * _MATMUL_BYTES * (3 if has_backward else 1)
+        if (is_cheap or P.rounding_of(group[0])) and not _raises_peak(group):
             return [node for node in family if node in group]
         group.pop()
     return []
@@ -77,7 +81,7 @@ def _merge(group: Sequence[Node], copies: Rewriter) -> list[Value]:
     copies.builder.enter(group[0])
     weight = P.cat(*weights, dim=1)
     addend = [P.broadcast_to(P.cat(*biases, dim=1), (x.shape[0], weight.shape[1]))] if biases else []
-    joined = P.matmul(x, weight, *addend)
+    joined = P.matmul(x, weight, *addend, **group[0].params)
     start: Size = 0
     for node in group:
         copies.values[node.output] = P.narrow(joined, 1, start, node.output.shape[1])

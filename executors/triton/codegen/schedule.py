@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from fusionbackend.executors.triton.codegen.body import Body, Domain
 from fusionbackend.executors.triton.codegen.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
+from fusionbackend.lowering.ir.dtypes import FLOAT8
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, linear_form
 from fusionbackend.lowering.symbolic.sizes import Size, as_atom, atoms_of, hint, symbols_of
 
@@ -184,6 +185,15 @@ def _repeats_work_on_columns(body: Body) -> bool:
     return sum(_DIVISION if term.op == "div" else 1 for term in terms if not term.on_rows) >= _DIVISION
 
 
+def _for_float8_transposes(body: Body, most_rows: int, columns: int) -> Schedule:
+    """A tile loads 16 KiB if it can, and each thread stores at least 16 bytes."""
+    loaded = sum(
+        buffer.dtype.itemsize for buffer, offset in body.loads if {ROW, COLUMN} <= symbols_of(offset)
+    )
+    height, width = (128, 128) if loaded <= 1 else (128, 64) if loaded == 2 else (64, 64)
+    return Schedule(body.domain, min(height, most_rows), column_block_for(columns, width), warps=8)
+
+
 def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     domain = body.domain
     rows, columns = hint(domain.rows), max(hint(domain.columns), 1)
@@ -192,6 +202,8 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
     transposed = _transposed_share(body)
 
     if not reduces_rows:
+        if transposed > 0.05 and not strips and all(store.buffer.dtype in FLOAT8 for store in body.stores):
+            return _for_float8_transposes(body, most_rows, columns)
         if transposed > 0.05 and not strips:
             width = column_block_for(columns, 64)
             return Schedule(domain, min(4096 // width, most_rows), width, warps=8)

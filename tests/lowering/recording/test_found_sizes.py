@@ -66,7 +66,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_one_subgraph_serves_every_count(target, name):
+def test_one_subgraph_serves_every_count(target, small_interpreter, name):
     compiled = target.compile(PROGRAMS[name], dynamic=None)
     for rows, count in ((6, 3), (6, 0), (6, 1), (9, 9), (7, 1), (7, 0)):
         keep = (torch.randperm(rows) < count).to(target.device)

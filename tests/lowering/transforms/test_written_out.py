@@ -398,7 +398,7 @@ MODELS = {
         *(pytest.param(x, True, marks=pytest.mark.long) for x in MODELS if x != "bloom"),
     ],
 )
-def test_a_model_with_eager_attention(triton, family, dynamic):
+def test_a_model_with_eager_attention(triton, small_interpreter, family, dynamic):
     config = transformers.AutoConfig.for_model(family, vocab_size=32, use_cache=False, **MODELS[family])
     kind = transformers.AutoModelForTextEncoding if family == "t5" else transformers.AutoModel
     model = kind.from_config(config, attn_implementation="eager").eval().to(triton.device, torch.float16)
