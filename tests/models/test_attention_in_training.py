@@ -51,6 +51,7 @@ def assert_trains_as_eager(compiled, model, inputs):
 
 
 @needs("peft")
+@pytest.mark.usefixtures("small_interpreter")
 def test_packed_rows_of_changing_length_with_lora_and_checkpoints(triton):
     import peft
 
@@ -66,6 +67,7 @@ def test_packed_rows_of_changing_length_with_lora_and_checkpoints(triton):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.usefixtures("small_interpreter")
 def test_under_autocast_the_keys_stay_grouped(triton, attention, monkeypatch):
     heads, generate = [], AttentionRegion.generate
 
@@ -83,6 +85,7 @@ def test_under_autocast_the_keys_stay_grouped(triton, attention, monkeypatch):
     assert heads == [2, 1, 1]
 
 
+@pytest.mark.usefixtures("small_interpreter")
 def test_layers_that_are_compiled_alone_read_the_mask_as_a_tensor(triton):
     model, reference = llama(triton, layers=2), llama(triton, layers=2)
     reference.load_state_dict(model.state_dict())

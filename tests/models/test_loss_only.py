@@ -59,6 +59,7 @@ def test_after_a_graph_break_the_model_returns_its_logits(cpu):
 @pytest.mark.parametrize(
     "family", [pytest.param("qwen2", marks=pytest.mark.long), pytest.param("lora", marks=needs("peft"))]
 )
+@pytest.mark.usefixtures("small_interpreter")
 def test_changing_lengths_with_checkpoints_autocast_and_accumulation(triton, family):
     model = zoo.build(family, triton.device, use_cache=False, tie_word_embeddings=True)
     zoo.checkpoint_layers(model)

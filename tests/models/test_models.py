@@ -46,6 +46,7 @@ def batch(target, rows, length, padded=False, classes=16):
     ],
     ids=["qwen2", "qwen2-narrow-heads", "llama-padded", "falcon"],
 )
+@pytest.mark.usefixtures("small_interpreter")
 def test_bfloat16_decoder(target, kind, config, padded):
     model = build(target, kind, config, torch.bfloat16)
     inputs = batch(target, 2, 24, padded)
@@ -68,6 +69,7 @@ def test_model_under_autocast(native, kind, head):
     assert not torch.equal(with_dropout["logits"], runs[0]["logits"])
 
 
+@pytest.mark.usefixtures("small_interpreter")
 def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
     model = build(target, "qwen2", DECODER | {"num_hidden_layers": 1}, torch.float32)
     compiled = target.compile(model, dynamic=True)

@@ -67,6 +67,7 @@ def test_held_gradients_are_the_ones_that_change(target):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
+@pytest.mark.usefixtures("small_interpreter")
 def test_low_precision_needs_no_copy_back(triton, monkeypatch, precision):
     # The errors of a few elements would differ too much by chance.
     model, finish = Tied(width=48).to(triton.device), accumulation.finish_adding

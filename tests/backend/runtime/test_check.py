@@ -37,6 +37,7 @@ def train_qwen2(target, dtype=torch.float32, **options):
 
 
 @pytest.mark.parametrize(("fault", "name"), [("wrong_vjp", "backward"), ("wrong_kernel", "forward")])
+@pytest.mark.usefixtures("small_interpreter")
 def test_a_fault_is_traced_to_its_line_and_its_repro_fails(
     triton, extensions_undone, monkeypatch, tmp_path, fault, name
 ):

@@ -225,6 +225,7 @@ def test_a_nan_in_a_skipped_row_does_not_reach_the_gradients(cpu):
 
 
 @pytest.mark.parametrize(("side", "returns_logits"), [("left", True), ("right", False)])
+@pytest.mark.usefixtures("small_interpreter")
 def test_generated_kernels_with_changing_lengths(triton, side, returns_logits):
     model, rng = (
         rows.Model("causal bias", checkpoints=returns_logits).to(triton.device).bfloat16(),
