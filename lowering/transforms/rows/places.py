@@ -41,6 +41,16 @@ def _by_row(flags: Value, like: Value) -> Value:
     return P.reshape(flags, shape=flags.shape + (1,) * (like.rank - 1))
 
 
+def _as_scattered(result: Value, table: Value, is_kept: Value, targets: Value) -> Value:
+    """`result` takes its gradient from a scatter of the kept rows, and that is a gather too."""
+    if not table.dtype.is_floating_point or table.builder.values_only:
+        return result
+    kept = P.where(_by_row(is_kept, table), table, 0)
+    return P.revalue(
+        P.stop_gradient(result), P.scatter(P.full_like(result, 0), kept, targets, accumulate=False)
+    )
+
+
 class Flags:
     """For each row, whether it is in a set. No set is empty: a mask of nothing stands for all rows."""
 
@@ -119,15 +129,9 @@ class Lists:
         return P.convert(P.gather(before, P.convert(ends, torch.int64)), ends.dtype)
 
     def listed(self, x: Value, rows: Rows) -> Value:
-        """Its gradient is a gather too."""
         (places, _, slots), flags = self._indices(rows.members), self._flags.of(rows.members)
         table = self._table(x, rows, flags.shape[0])
-        result = P.gather(table, places)
-        if x.dtype.is_floating_point and not x.builder.values_only:
-            kept = P.where(_by_row(flags, table), table, 0)
-            result = P.revalue(
-                P.stop_gradient(result), P.scatter(P.full_like(result, 0), kept, slots, accumulate=False)
-            )
+        result = _as_scattered(P.gather(table, places), table, flags, slots)
         return self._untabled(result, with_rows(x.shape, rows.dims, places.shape[0]), rows)
 
     def spread(self, x: Value, rows: Rows, shape: Shape) -> Value:
@@ -135,12 +139,7 @@ class Lists:
         (places, in_use, slots), flags = self._indices(rows.members), self._flags.of(rows.members)
         table = self._table(x, rows, places.shape[0])
         result = P.gather(table, slots)
-        result = P.where(_by_row(flags, result), result, 0)
-        if x.dtype.is_floating_point and not x.builder.values_only:
-            kept = P.where(_by_row(in_use, table), table, 0)
-            result = P.revalue(
-                P.stop_gradient(result), P.scatter(P.full_like(result, 0), kept, places, accumulate=False)
-            )
+        result = _as_scattered(P.where(_by_row(flags, result), result, 0), table, in_use, places)
         return self._untabled(result, shape, rows)
 
     def without_repeats(self, x: Value, rows: Rows) -> Value:
