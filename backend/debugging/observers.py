@@ -1,6 +1,7 @@
 """Watches a pass step by step, to time its regions or to find the first one that is wrong."""
 
 import abc
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from fusionbackend.executors.runtime.plan import PassFunction
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
+from fusionbackend.lowering.ir import Node, Program, Value, rewrite
+from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION, compute_dtype
 from fusionbackend.lowering.symbolic.sizes import evaluate
 from fusionbackend.reporting.records import RegionReport
 
@@ -87,7 +89,8 @@ class RegionChecker(Observer):
 
     def run(self, watched: Watched, plain: PassFunction, arguments: list[Any]) -> list[Any]:
         compiled = watched.compiled
-        expected: list[Any] = []
+        # For each result: torch's, and what that becomes if its sums are rounded a little differently.
+        expected: list[tuple[Any, Any]] = []
 
         def before(index: int, operands: list[Any]) -> None:
             region = compiled.regions[index]
@@ -95,10 +98,11 @@ class RegionChecker(Observer):
             if self.first_wrong is None and _is_comparable(region):
                 program = as_program(Attempt(region, compiled.results[index]), compiled.placement)
                 strides = [compiled.placement.buffers[value] for value in region.reads]
-                reference = compile_pass(
-                    "reference", program, strides, [TorchExecutor(region.executor.cache)], print
-                )
-                expected.extend(reference.plan.load(reference.rescue)(operands))
+                runs, executors = [], [TorchExecutor(region.executor.cache)]
+                for each in dict.fromkeys([program, _with_sums_nudged(program)]):
+                    reference = compile_pass("reference", each, strides, executors, print)
+                    runs.append(reference.plan.load(reference.rescue)(list(operands)))
+                expected.extend(zip(runs[0], runs[-1]))
 
         def after(index: int, results: list[Any]) -> None:
             region = compiled.regions[index]
@@ -107,10 +111,10 @@ class RegionChecker(Observer):
                 for node in region.nodes
                 for x in (*node.inputs, node.output)
             )
-            for value, got, want in zip(compiled.results[index], results, expected):
+            for value, got, (want, nudged) in zip(compiled.results[index], results, expected):
                 if any(map(value.made_by, _TERMS)):
-                    got, want = got.sum(0), want.sum(0)
-                if not _is_close(got, want, 0.03 if is_coarse else 1e-3):
+                    got, want, nudged = got.sum(0), want.sum(0), nudged.sum(0)
+                if not _is_close(got, want, nudged, 0.03 if is_coarse else 1e-3):
                     self.first_wrong = region
 
         return compiled.plan.load_watched(compiled.rescue, before, after)(arguments)
@@ -123,8 +127,25 @@ def _is_comparable(region: Region) -> bool:
     return not isinstance(region.executor, TorchExecutor | ForeignExecutor | NestedExecutor) and not is_open
 
 
-def _is_close(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
+def _with_sums_nudged(program: Program) -> Program:
+    """A sum whose terms cancel, such as the deviations from a mean, holds little but their rounding."""
+    sums = {x for x in program.nodes if x.prim in (P.sum, P.strip_sums) and x.output.dtype.is_floating_point}
+    # Equal nudges of a mean and of the deviations from it could cancel too.
+    roundings = itertools.cycle((8, 32))
+
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        if node not in sums:
+            return None
+        total, reach = (node.prim(x, **node.params) for x in (*operands, P.abs(*operands)))
+        return [total + reach * (next(roundings) * torch.finfo(compute_dtype(total.dtype)).eps)]
+
+    return rewrite(program, rule) if sums else program
+
+
+def _is_close(got: torch.Tensor, want: torch.Tensor, nudged: torch.Tensor, tolerance: float) -> bool:
     got, want = got.double(), want.double()
     if not torch.equal(got.isfinite(), want.isfinite()):
         return False
-    return finite_norm(got - want) <= tolerance * finite_norm(want) + 1e-30
+    return (
+        finite_norm(got - want) <= tolerance * finite_norm(want) + finite_norm(nudged.double() - want) + 1e-30
+    )

@@ -1,7 +1,7 @@
 """Whether a generated matmul beats the library's and a second kernel. Times are microseconds on an H100.
 
-A program runs its epilogue while its tensor cores wait, so only a light one gains. The numbers are fitted
-to `scripts/matmuls.py`.
+A program runs its epilogue while its tensor cores wait, so a heavy one gains little or nothing. The numbers
+are fitted to `scripts/matmuls.py`.
 """
 
 import enum
@@ -50,11 +50,16 @@ _BYTES_PER_MICROSECOND, _UPDATED_BYTES_PER_MICROSECOND = 3.1e6, 1.7e6
 # For one tile: each term of its sums, and all else.
 _OUR_TERM, _OUR_REST = 0.0113, 0.5
 _LIBRARYS_TERM, _LIBRARYS_REST = 0.0115, 1.7
+# A large tile is slower if its second factor lies in rows, as in a gradient.
+_TERM_FROM_ROWS = 0.0118
 # For one tile's epilogue: each byte of an element, each instruction, and the masks of a ragged edge.
 _LOADED_BYTE, _STORED_BYTE, _INSTRUCTION, _MASKS = 1.0, 0.5, 0.12, 2.0
-# For two programs on a processor: how much longer products take, and the share that no epilogue overlaps.
-_PAIRED_PRODUCTS, _UNHIDDEN = 1.28, 0.6
-_MOST_PAIRED_TERMS = 1024
+# Two programs on a processor take this much longer, and overlap a share of the epilogue's instructions.
+_PAIRED_REST, _OVERLAPPED = 0.8, 0.5
+# Their tiles have not been measured with longer sums.
+_MOST_PAIRED_TERMS = 2048
+# For reading a tile back: the wait, and each byte of an element, which is still in the cache.
+_READ_BACK, _CACHED_BYTE = 1.0, 0.25
 # For the short product of one tile.
 _SHORT_PRODUCT = 2.0
 _SINGLE_INSTRUCTIONS = (
@@ -120,16 +125,15 @@ def tile_time(body: Epilogue) -> float:
     # Triton does not pipeline the joined loops over tiles and steps if they hold an assertion.
     if not body.later and any(term.op == "checked" for term in reachable(x.value for x in body.stores)):
         return math.inf
-    main, *short = body.products
-    products = hint(main.left.layout.shape[1]) * _OUR_TERM + _OUR_REST + _SHORT_PRODUCT * len(short)
-    is_ragged = any(exact_quotient(*pair) is None for pair in zip((body.domain.rows, body.width), body.tile))
-    work = _work_time(body.stores) + is_ragged * _MASKS
-    work += _work_time(body.later) * body.segments.of_work / body.segments.of_product
-    if body.tile.at_once == 1:
-        return products + work
-    if hint(main.left.layout.shape[1]) > _MOST_PAIRED_TERMS:
+    (main, *short), (of_product, of_work) = body.products, body.segments
+    depth, is_paired = hint(main.left.layout.shape[1]), body.tile.at_once > 1
+    if is_paired and depth > _MOST_PAIRED_TERMS:
         return math.inf
-    return max(products * _PAIRED_PRODUCTS, products * _UNHIDDEN + work)
+    is_ragged = any(exact_quotient(*pair) is None for pair in zip((body.domain.rows, body.width), body.tile))
+    rest = _OUR_REST + _SHORT_PRODUCT * len(short) + _PAIRED_REST * is_paired + _MASKS * is_ragged
+    later = _READ_BACK + _work_time(body, body.later) * of_work / of_product if body.later else 0
+    term = _TERM_FROM_ROWS if main.right.lies_in_rows and not is_paired else _OUR_TERM
+    return depth * term + rest + _work_time(body, body.stores) + later
 
 
 def _rounds(body: Epilogue, processors: int) -> float:
@@ -140,16 +144,18 @@ def _rounds(body: Epilogue, processors: int) -> float:
     return rounds * body.segments.of_product
 
 
-def _work_time(stores: Sequence[Store]) -> float:
+def _work_time(body: Epilogue, stores: Sequence[Store]) -> float:
     terms = [x for x in reachable(store.value for store in stores) if x.on_rows and x.on_columns]
     loads = [term for term in terms if term.op == "load"]
     if not all(map(_runs_along_rows, [*(x.data[1] for x in loads), *(x.offset for x in stores)])):
         return math.inf
+    cached = {product.out.buffer for product in body.products}
     # A guard leaves out about half.
-    loaded = sum(term.dtype.itemsize / (2 if term.data[2] else 1) for term in loads)
+    sizes = ((term.data[0], term.dtype.itemsize / (2 if term.data[2] else 1)) for term in loads)
+    loaded = sum(size * (_CACHED_BYTE if buffer in cached else _LOADED_BYTE) for buffer, size in sizes)
     stored = sum(store.value.dtype.itemsize for store in stores if store.mode == "store")
     work = _INSTRUCTION * sum(_INSTRUCTIONS.get(term.op, _MOST_INSTRUCTIONS) for term in terms)
-    return loaded * _LOADED_BYTE + stored * _STORED_BYTE + work
+    return loaded + stored * _STORED_BYTE + work * (1 - _OVERLAPPED * (body.tile.at_once > 1))
 
 
 def _runs_along_rows(offset: Size) -> bool:

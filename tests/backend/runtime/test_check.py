@@ -163,3 +163,18 @@ def test_the_rounding_of_the_float64_run_itself_is_no_fault():
     exact = torch.tensor([1e-16, 0.0], dtype=torch.float64)
     assert error_ratio(-exact, exact, exact, rtol=2**-8, noise=1e-6) <= MAX_ERROR_RATIO
     assert error_ratio(exact + 1e-12, exact, exact, rtol=2**-8, noise=1e-6) > MAX_ERROR_RATIO
+
+
+def test_a_sum_that_cancels_is_no_fault(triton):
+    """With dropout each kernel is compared alone. Deviations from a mean add up to rounding errors."""
+
+    def function(x):
+        return (
+            F.dropout(x, 0.1),
+            (x - x.mean(1, keepdim=True)).sum(1),
+            F.batch_norm(x, None, None, training=True),
+        )
+
+    for shape in ((8, 4), (70, 300)):
+        triton.compile(function, check=True)(triton.randn(*shape) + 1)
+    assert [check.verdict for check in checks()] == ["ok", "ok"]

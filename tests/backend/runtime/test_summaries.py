@@ -28,9 +28,10 @@ def summaries(monkeypatch):
     made = []
     for kind in (launcher.Launcher, launcher.GpuLauncher):
 
-        def launch(self, stream, programs, tensors, *rest, call=kind.__call__):
-            call(self, stream, programs, tensors, *rest)
-            made.extend([weakref.ref(tensors[-1].untyped_storage())] * (self._name == "tile_counts"))
+        def launch(self, stream, programs, tensors, *rest, call=kind.__call__, **named):
+            call(self, stream, programs, tensors, *rest, **named)
+            if self._name == "tile_counts":
+                made.append(weakref.ref(tensors[-1].untyped_storage()))
 
         monkeypatch.setattr(kind, "__call__", launch)
     return made

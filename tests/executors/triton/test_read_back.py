@@ -48,6 +48,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 4)
 def test_random_shapes_and_layouts(triton, epilogue, seed):
     rng, most = random.Random(f"{epilogue}{seed}"), 2000 if triton.device == "cuda" else 300
     rows, depth, columns = (unit * rng.randint(6, most // unit) for unit in (24, 8, 16))
+    rows = min(rows, 1000)  # The fixture's two processors have strips for no more.
     dtype = rng.choice([torch.float16, HALF])
     a, b = matrix(triton, rng, rows, depth, dtype), matrix(triton, rng, depth, columns, dtype, depth**-0.5)
     operands = a.detach(), b.detach(), triton.randn(rows, columns, dtype=dtype, grad=False)
