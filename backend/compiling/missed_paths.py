@@ -12,6 +12,7 @@ from fusionbackend.lowering.ir import Kind, Node, Origin, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses
 from fusionbackend.lowering.ir.printer import format_origin
+from fusionbackend.lowering.transforms.float8.layers import obstacles_in
 from fusionbackend.lowering.transforms.heads.chunking import SMALLEST_BYTES
 from fusionbackend.lowering.transforms.rows.dims import PRODUCTS
 from fusionbackend.lowering.transforms.rows.skipping import Skipping
@@ -24,6 +25,8 @@ from fusionbackend.reporting.text import mebibytes
 _TRIPS_OF_SCORES, _TRIPS_OF_LOGITS = 8, 2
 # What torch's kernels lose against cuDNN in forward and backward, in units of forward's time.
 _LOSS_WITHOUT_CUDNN = 1.5
+# What FP8 saves in a layer's three products, in units of forward's time.
+_GAIN_OF_FLOAT8 = 1.0
 # A path that saves less than a kernel's launch is not worth the user's time.
 _LEAST_SECONDS = 2e-6
 
@@ -137,4 +140,15 @@ def _whole_logits(program: Program, derivation: Derivation, _: Sequence[Executor
                     yield Miss("loss", node.origin, cause, remedy, _TRIPS_OF_LOGITS * size / BYTES_PER_SECOND)
 
 
-_FINDERS: list[Finder] = [_stored_scores, _attention_without_cudnn, _whole_logits]
+def _layers_without_float8(program: Program, derivation: Derivation, _: Sequence[Executor]) -> Iterator[Miss]:
+    if not (request := derivation.context.float8) or program is not derivation.forward:
+        return
+    for node, why in obstacles_in(
+        derivation.opened, derivation.passes.border.needs_gradient, request
+    ).items():
+        if why and (remedy := remedies.matching(remedies.NO_FLOAT8, why)):
+            seconds = _GAIN_OF_FLOAT8 * likely_picoseconds(node) / 1e12
+            yield Miss("fp8", node.origin, f"This layer does not run in FP8, since {why}.", remedy, seconds)
+
+
+_FINDERS: list[Finder] = [_stored_scores, _attention_without_cudnn, _whole_logits, _layers_without_float8]

@@ -76,6 +76,11 @@ UNSKIPPED_ROWS = {
     r"": f"Leave the op out if the model can do without it. {_LESS_PADDING}",
 }
 
+NO_FLOAT8 = {
+    r"fixed multiple": "Make the layer's numbers of inputs and outputs multiples of 16.",
+    r"depends on data": "Give the layer all rows and mask its result, in place of picking rows before it.",
+}
+
 NO_CUDA_GRAPH = {
     r"sizes have not recurred|other sets of sizes": "Pad the batches to at most 8 different sizes.",
     r"new addresses": "Do not keep the outputs of earlier steps, and copy each large batch into one tensor.",

@@ -485,3 +485,17 @@ def test_users_text_stays_text_in_the_summary_and_the_recompiles():
     assert "<img" in recompile.cause and "<img" in fallback.place.module and "<img" in fallback.place.code
     assert {recompile.cause, fallback.place.code} <= set(texts)
     assert len(str(report.summary).splitlines()) == 9
+
+
+def test_a_layer_whose_width_keeps_it_from_fp8():
+    def run(width):
+        def step(x, weight):
+            return torch.nn.functional.linear(x, weight).sum()  # planted
+
+        weight = torch.nn.Parameter(torch.randn(width, 528))
+        compiled(step, options={"fp8": True})(torch.randn(256, 528), weight).backward()
+
+    run(1000)
+    assert "multiples of 16" in only_finding("fp8").remedy
+    with mended():
+        run(1008)
