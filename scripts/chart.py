@@ -23,7 +23,8 @@ def step_times(files: list[Path]) -> dict[str, dict[str, float]]:
 def chart(times: dict[str, dict[str, float]]) -> str:
     scale = _WIDTH / max(each.get(name, 0) for each in times.values() for name in BARS)
     parts = ['<text x="8" y="22" font-weight="bold">Training step, ms (lower is better)</text>']
-    for index, (name, colour) in enumerate(BARS.items()):
+    shown = {name: colour for name, colour in BARS.items() if any(name in each for each in times.values())}
+    for index, (name, colour) in enumerate(shown.items()):
         parts.append(f'<rect x="{400 + 100 * index}" y="12" width="12" height="12" fill="{colour}"/>')
         parts.append(f'<text x="{416 + 100 * index}" y="22">{name}</text>')
     y = _TOP

@@ -17,6 +17,7 @@ Function = Callable[..., Any]
 # For each output, its cotangent or None.
 Cotangents = Sequence[Tensor | None]
 MAX_ERROR_RATIO = 2
+_NUDGE = torch.finfo(torch.float32).eps
 
 
 def error_ratio(ours: Tensor, eager: Tensor, exact: Tensor, rtol: float, noise: float = 0) -> float:
@@ -135,13 +136,16 @@ def compare(
         with mode:
             return eager(*arguments)
 
-    with random_state_kept(inputs), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-        ours = results_of(compiled, inputs, cotangents)
-        with emulation or contextlib.nullcontext():
-            eagers = results_of(eager, inputs, cotangents)
-        with torch.enable_grad():
-            wide = [mode.widened(x) for x in inputs]
-        exact = results_of(in_float64, wide, cotangents)
+    def run(function: Function, given: Sequence[Any]) -> dict[str, Any]:
+        with random_state_kept(inputs), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+            return results_of(function, given, cotangents)
+
+    ours = run(compiled, inputs)
+    with emulation or contextlib.nullcontext():
+        eagers = run(eager, inputs)
+    with torch.enable_grad():
+        wide = [mode.widened(x) for x in inputs]
+    exact = run(in_float64, wide)
     sizes = [finite_norm(x) / math.sqrt(max(x.numel(), 1)) for x in exact.values() if _is_float(x)]
     # A gradient that is zero in exact arithmetic is all rounding, of terms as large as the other gradients'.
     floor = 0.01 * max(sizes, default=0) * (cotangents is not None)
@@ -151,8 +155,24 @@ def compare(
         # One last bit tips a rounding to float8, so the errors of two deep runs agree only in their order.
         errors = (_difference("", eagers[key], eagers[key], x, tolerance, floor) for key, x in exact.items())
         tolerance = max([tolerance, *(error.eagers for error in errors)])
+    found = [_difference(key, ours.get(key), eagers[key], x, tolerance, floor) for key, x in exact.items()]
+    if not any(each.is_fault and math.isfinite(each.ours) for each in found):
+        return found
+    # Terms that cancel leave only their rounding, which eager can escape by the luck of its order.
+    with torch.enable_grad():
+        nudged = run(in_float64, [x + _NUDGE * x.detach().abs() if _is_float(x) else x for x in wide])
+    # A jump, as of `floor`, excuses no more than a sum could lose.
+    most = _NUDGE * sum(finite_norm(x) * math.sqrt(x.numel()) for x in wide if _is_float(x))
+
+    def is_rounding(key: str) -> bool:
+        if not _is_float(exact[key]) or nudged[key].shape != exact[key].shape:
+            return False
+        error, reach = (finite_norm(x.double() - exact[key].double()) for x in (ours[key], nudged[key]))
+        return error <= min(reach, most)
+
     return [
-        _difference(label, ours.get(label), eagers[label], x, tolerance, floor) for label, x in exact.items()
+        x._replace(is_fault=False) if x.is_fault and math.isfinite(x.ours) and is_rounding(x.label) else x
+        for x in found
     ]
 
 

@@ -50,8 +50,6 @@ _BYTES_PER_MICROSECOND, _UPDATED_BYTES_PER_MICROSECOND = 3.1e6, 1.7e6
 # For one tile: each term of its sums, and all else.
 _OUR_TERM, _OUR_REST = 0.0113, 0.5
 _LIBRARYS_TERM, _LIBRARYS_REST = 0.0115, 1.7
-# A large tile is slower if its second factor lies in rows, as in a gradient.
-_TERM_FROM_ROWS = 0.0118
 # For one tile's epilogue: each byte of an element, each instruction, and the masks of a ragged edge.
 _LOADED_BYTE, _STORED_BYTE, _INSTRUCTION, _MASKS = 1.0, 0.5, 0.12, 2.0
 # Two programs on a processor take this much longer, and overlap a share of the epilogue's instructions.
@@ -132,8 +130,7 @@ def tile_time(body: Epilogue) -> float:
     is_ragged = any(exact_quotient(*pair) is None for pair in zip((body.domain.rows, body.width), body.tile))
     rest = _OUR_REST + _SHORT_PRODUCT * len(short) + _PAIRED_REST * is_paired + _MASKS * is_ragged
     later = _READ_BACK + _work_time(body, body.later) * of_work / of_product if body.later else 0
-    term = _TERM_FROM_ROWS if main.right.lies_in_rows and not is_paired else _OUR_TERM
-    return depth * term + rest + _work_time(body, body.stores) + later
+    return depth * _OUR_TERM + rest + _work_time(body, body.stores) + later
 
 
 def _rounds(body: Epilogue, processors: int) -> float:

@@ -178,3 +178,15 @@ def test_a_sum_that_cancels_is_no_fault(triton):
     for shape in ((8, 4), (70, 300)):
         triton.compile(function, check=True)(triton.randn(*shape) + 1)
     assert [check.verdict for check in checks()] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(("error", "is_fault"), [(0, False), (1e-5, True)])
+def test_eagers_luck_with_terms_that_cancel_is_no_standard(error, is_fault):
+    terms = torch.tensor([1, -1, 1e-8])
+    in_order, other = (lambda x: [x[0] + x[1] + x[2]]), (lambda x: [x[2] + x[0] + x[1] + error])
+    assert accuracy.worst(accuracy.compare(other, in_order, [terms], None)).is_fault == is_fault
+
+
+def test_a_jump_in_the_function_excuses_no_fault():
+    wrong, right = (lambda x: [x.floor() + 1]), (lambda x: [x.ceil()])
+    assert accuracy.worst(accuracy.compare(wrong, right, [torch.tensor([1.0, 2.0])], None)).is_fault
