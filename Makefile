@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 NEWEST := $(VENV)-newest
 # The tests that lean most on the internals of torch, Triton and transformers.
-NEWEST_TESTS := tests/splitter tests/lowering/frontend tests/lowering/recording tests/lowering/transforms/test_written_out.py \
+NEWEST_TESTS := tests/splitter tests/lowering/frontend tests/lowering/recording \
 	$(addprefix tests/backend/,test_autoload.py test_extend.py reporting/test_reports.py reporting/test_findings.py compiling/test_fallback_runners.py) \
 	$(addprefix tests/backend/runtime/,test_autograd.py test_changing_tensors.py test_non_finite.py) \
 	$(addprefix tests/models/,test_training_loops.py test_model_families.py)

@@ -51,6 +51,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("long_if_interpreted") and CPU_TRITON.id in item.name:
+            item.add_marker(pytest.mark.long)
     unwanted = {marker for marker in OPT_IN if not config.getoption(marker)}
     left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
     config.hook.pytest_deselected(items=list(left_out))

@@ -51,6 +51,7 @@ def assert_trains_as_eager(compiled, model, inputs):
 
 
 @needs("peft")
+@pytest.mark.long_if_interpreted
 @pytest.mark.usefixtures("small_interpreter")
 def test_packed_rows_of_changing_length_with_lora_and_checkpoints(triton):
     import peft
@@ -66,7 +67,7 @@ def test_packed_rows_of_changing_length_with_lora_and_checkpoints(triton):
     assert counts[1] == counts[2] == (len(passes()), 2)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("eager", marks=pytest.mark.long_if_interpreted)])
 @pytest.mark.usefixtures("small_interpreter")
 def test_under_autocast_the_keys_stay_grouped(triton, attention, monkeypatch):
     heads, generate = [], AttentionRegion.generate

@@ -25,6 +25,7 @@ def test_two_gloo_ranks_match_eager(tmp_path):
         assert f"{name}: matches eager" in text and f"{name}: fallbacks: none" in text
 
 
+@pytest.mark.long
 def test_a_torchtitan_block_compiles_whole_on_a_mesh_of_two_by_two():
     text = torchrun(4, SCRIPT, "--strategies", "titan", CUDA_VISIBLE_DEVICES="", FUSIONBACKEND_STRICT="1")
     assert "titan: matches eager" in text and "titan: fallbacks: none" in text

@@ -73,7 +73,11 @@ def test_the_family_check_names_one_wrong_small_gradient(cpu, monkeypatch, famil
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(x, marks=[pytest.mark.long] * (x in ("t5", "vit", "whisper")))
+        pytest.param(
+            x,
+            marks=[pytest.mark.long]
+            * (x in ("t5", "vit", "whisper", "mistral", "gemma3_text", "falcon", "gpt2")),
+        )
         for x in dict.fromkeys(case.values[0] for case in CASES)
     ],
 )

@@ -69,6 +69,7 @@ def test_model_under_autocast(native, kind, head):
     assert not torch.equal(with_dropout["logits"], runs[0]["logits"])
 
 
+@pytest.mark.long_if_interpreted
 @pytest.mark.usefixtures("small_interpreter")
 def test_one_dynamic_compile_of_qwen2_serves_five_sizes(target):
     model = build(target, "qwen2", DECODER | {"num_hidden_layers": 1}, torch.float32)

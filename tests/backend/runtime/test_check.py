@@ -36,7 +36,13 @@ def train_qwen2(target, dtype=torch.float32, **options):
     ).loss.backward()
 
 
-@pytest.mark.parametrize(("fault", "name"), [("wrong_vjp", "backward"), ("wrong_kernel", "forward")])
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        pytest.param("wrong_vjp", "backward", marks=pytest.mark.long_if_interpreted),
+        ("wrong_kernel", "forward"),
+    ],
+)
 @pytest.mark.usefixtures("small_interpreter")
 def test_a_fault_is_traced_to_its_line_and_its_repro_fails(
     triton, extensions_undone, monkeypatch, tmp_path, fault, name

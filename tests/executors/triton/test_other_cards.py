@@ -114,7 +114,7 @@ def add_and_normalise(x, residual, weight):
 
 
 @pytest.mark.parametrize(
-    "capability", [pytest.param(x, marks=[pytest.mark.long] * (x in (80, 120))) for x in SHARED_KIB]
+    "capability", [pytest.param(x, marks=[pytest.mark.long] * (x in (80, 90, 120))) for x in SHARED_KIB]
 )
 def test_the_backward_of_a_wide_norm_fits_each_cards_shared_memory(triton, kernels, kernel_cache, capability):
     for width in (4096, 12288):

@@ -106,6 +106,7 @@ def test_a_large_head_whose_slope_is_infinite_at_zero(triton, sources, offset):
     ("processors", "parts"),
     [pytest.param(1, 1, marks=pytest.mark.long), (6, 2), pytest.param(132, 4, marks=pytest.mark.long)],
 )
+@pytest.mark.long_if_interpreted
 def test_heads_that_share_keys_are_spread_over_programs_if_those_are_few(
     triton, monkeypatch, processors, parts
 ):

@@ -115,7 +115,11 @@ def after_head(loss):
     return lambda x, w, b, y: loss(F.linear(x, w, b), y)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(torch.float32, marks=pytest.mark.long_if_interpreted), torch.bfloat16],
+    ids=["float32", "bfloat16"],
+)
 @pytest.mark.parametrize("loss", SUMS)
 def test_a_sum_over_rows_gets_its_gradients_in_forward(triton, loss, dtype):
     check = triton.check if dtype is torch.float32 else triton.check_accuracy
