@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
+from fusionbackend.lowering.prims import attention_kernels
 from fusionbackend.lowering.transforms.rows import skipping
 
 WIDTH, CLASSES = 16, 23
@@ -17,6 +18,25 @@ def any_size(monkeypatch):
     monkeypatch.setattr(skipping, "_ON_CPU", (2, 1))
     monkeypatch.setattr(skipping, "_ON_GPU", (8, 1))
     monkeypatch.setenv("FUSIONBACKEND_SKIP_ROWS", "1")
+    forward, backward = attention_kernels.forward, attention_kernels.backward
+
+    def careless_forward(*operands, **settings):
+        out, *state = forward(*operands, **settings)
+        return past_the_lengths(out, operands, settings, 7), *state
+
+    def careless_backward(g, *operands, **settings):
+        return backward(past_the_lengths(g, operands, settings, 0), *operands, **settings)
+
+    monkeypatch.setattr(attention_kernels, "forward", careless_forward)
+    monkeypatch.setattr(attention_kernels, "backward", careless_backward)
+
+
+def past_the_lengths(x, operands, settings, fill):
+    """Torch's kernels compute all queries, which would hide a wrong length."""
+    if settings["extras"][-1:] != ("query_lengths",):
+        return x
+    is_past = torch.arange(x.shape[2], device=x.device)[:, None] >= operands[-1].view(-1, 1, 1, 1)
+    return x.clone().masked_fill_(is_past, fill)
 
 
 def passes():

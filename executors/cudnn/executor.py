@@ -102,8 +102,9 @@ class CudnnExecutor(UnfusedExecutor):
         # Eager passes cuDNN over when the bias needs a gradient.
         bias_gradient = "bias" in node.params["extras"] and node.params["kernel"] != "cudnn"
         call = dataclasses.replace(_call_for(node), bias_gradient=bias_gradient)
-        if "key_lengths" in call.extras and "query_lengths" not in call.extras:
-            call = dataclasses.replace(call, extras=(*call.extras, "query_lengths"))
+        missing = {"key_lengths", "query_lengths"}.difference(call.extras)
+        if len(missing) == 1:
+            call = dataclasses.replace(call, extras=(*call.extras, *missing))
             extras.append(extras[-1])
         return _ask_cudnn(call, tuple((tuple(map(hint, x.shape)), x.dtype) for x in (q, k, v, *extras)))
 

@@ -44,10 +44,14 @@ def with_lengths(node: Node, operands: Sequence[Value]) -> list[Value]:
     first = len(operands) - len(P.attended(node))
     state, (q, k, v, *rest) = list(operands[:first]), operands[first:]
     extras = dict(zip(node.params["extras"], rest))
-    if "key_lengths" in extras or _needs_lengths(node, q.shape[2], k.shape[2]):
+    reach = extras.pop("query_lengths", None)
+    reach = None if "bias" in extras else reach
+    if reach or "key_lengths" in extras or _needs_lengths(node, q.shape[2], k.shape[2]):
         per_entry = TensorType(q.shape[:1], torch.int32, q.device)
-        extras.setdefault("key_lengths", P.full(q.builder, k.shape[2], per_entry))
-        extras["query_lengths"] = P.full(q.builder, q.shape[2], per_entry)
+        keys = extras.setdefault("key_lengths", P.full(q.builder, k.shape[2], per_entry))
+        if reach and node.params["causal"]:  # No key is then left without a query.
+            extras["key_lengths"] = P.minimum(keys, reach)
+        extras["query_lengths"] = reach or P.full(q.builder, q.shape[2], per_entry)
     if "bias" in extras:
         extras["bias"] = _padded_bias(extras["bias"])
     if node.prim is P.attention and node.params["dropout"]:
@@ -56,9 +60,16 @@ def with_lengths(node: Node, operands: Sequence[Value]) -> list[Value]:
     state[:2] = (_padded(x, 2) for x in state[:2])
     padded = [*state, *(_padded(x, 2) for x in (q, k, v)), *extras.values()]
     results = q.builder.apply(node.prim, padded, {**node.params, "extras": tuple(extras)})
-    return [
-        result if result.type.opaque else _trimmed(result, old) for result, old in zip(results, node.outputs)
-    ]
+    first_result, *others = (
+        x if x.type.opaque else _trimmed(x, old) for x, old in zip(results, node.outputs)
+    )
+    return [_zeros_past(first_result, reach) if reach else first_result, *others]
+
+
+def _zeros_past(by_query: Value, lengths: Value) -> Value:
+    """cuDNN need not write those rows."""
+    ends = P.reshape(P.convert(lengths, torch.int64), shape=(*lengths.shape, 1, 1, 1))
+    return P.where(P.lt(P.positions(by_query, 2), ends), by_query, 0)
 
 
 def _trimmed(result: Value, like: Value) -> Value:

@@ -1,6 +1,12 @@
 """The primitives. Each is defined in one place, with its shape rule, torch reference and VJP rule."""
 
-from fusionbackend.lowering.prims.attending import ATTENTION, attended, attention, attention_backward
+from fusionbackend.lowering.prims.attending import (
+    ATTENTION,
+    attended,
+    attention,
+    attention_backward,
+    up_to_lengths,
+)
 from fusionbackend.lowering.prims.depthwise import depthwise, depthwise_sums
 from fusionbackend.lowering.prims.effects import assertion, assumption
 from fusionbackend.lowering.prims.float8 import (

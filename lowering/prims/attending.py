@@ -2,7 +2,8 @@
 
 Query, key and value are (batch, head, position, channel); key and value may have fewer heads.
 `extras` names the operands that follow them: an additive "bias", and "key_lengths" and
-"query_lengths" as one int32 for each batch entry. Results past a query length are unspecified.
+"query_lengths" as one int32 for each batch entry. Queries past their length do not matter: their
+cotangents are zero, and a kernel may give any finite results for them.
 With "document_starts" and "document_lengths", a query sees only its own document. The tokens of all rows
 are counted through, and the last start is their number. Spare documents start there too, and are empty.
 A last extra, "seed", may decide the dropout instead of torch's generator.
@@ -74,6 +75,15 @@ class AttentionBackward(Primitive):
 def attended(node: Node) -> Sequence[Value]:
     """The query, key, value and extras of an attention node, forward or backward."""
     return node.inputs[_STATE * (node.prim is attention_backward) :]
+
+
+def up_to_lengths(node: Node, operands: Sequence[Value], lengths: Value) -> Sequence[Value]:
+    """The node on these operands, told how many queries matter if its mask and dropout leave room for that."""
+    extras = node.params["extras"]
+    if node.params["dropout"] or not {"bias", "key_lengths"}.issuperset(extras):
+        return lengths.builder.apply(node.prim, operands, node.params)
+    params = node.params | {"extras": (*extras, "query_lengths")}
+    return lengths.builder.apply(node.prim, [*operands, lengths], params)
 
 
 attention = Attention("attention")

@@ -115,7 +115,9 @@ def backward(
     seed, offset, *operands = rest
     dropout, causal, scale = settings["dropout"], settings["causal"], settings["scale"]
     settings["kernel"] = _sound(settings["kernel"], operands[0], operands[1], must_suit_backward=True)
-    if is_from_cudnn(row_sums) and settings["kernel"] != "cudnn":
+    # Our calls of cuDNN leave the row sums past a query length unwritten.
+    has_gaps = "query_lengths" in settings["extras"] and not dropout
+    if is_from_cudnn(row_sums) and (settings["kernel"] != "cudnn" or has_gaps):
         if dropout and bias_gradient:
             raise RuntimeError("only cuDNN can repeat the dropout of an attention that it ran forward")
         if dropout:

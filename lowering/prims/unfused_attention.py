@@ -50,7 +50,8 @@ def written_out(node: Node, given: Sequence[Value]) -> list[Value]:
 
 def flagged_gradients(node: Node, given: Sequence[Value]) -> list[Value]:
     """The results of an `attention_backward` without bias and dropout."""
-    g, (q, k, v, *lengths), params = P.widen(given[0]), given[-len(P.attended(node)) :], node.params
+    g, (q, k, v, *extras), params = P.widen(given[0]), given[-len(P.attended(node)) :], node.params
+    lengths = [x for name, x in zip(params["extras"], extras) if name == "key_lengths"]
     q, k, v = (_for_each_head(P.widen(x), q.shape[1]) for x in (q, k, v))
     scores = _product(q, P.transpose(k)) * params["scale"]
     query, key = P.positions(scores, 2), P.positions(scores, 3)

@@ -347,6 +347,17 @@ def test_given_key_lengths_are_kept_and_get_query_lengths_beside_them():
     assert_same_values(before, after, [sample(before)[0], torch.tensor([2, 4], dtype=torch.int32)])
 
 
+def test_results_past_given_query_lengths_are_zeros_whatever_cudnn_leaves_there():
+    def function(q, lengths):
+        return attend(q, q, q, lengths, extras=("query_lengths",), causal=True)[0]
+
+    before = derived(function, heads(4), tensor(2, dtype=torch.int32))
+    after = for_cudnn(before)
+    extras = extras_of(*nodes_of(after, P.attention))
+    assert extras["query_lengths"] is after.inputs[1] and extras["key_lengths"].made_by(P.minimum)
+    assert after.outputs[0].made_by(P.where)
+
+
 def test_attentions_with_dropout_share_one_seed_as_their_last_operand():
     after = for_cudnn(derived(lambda q: [attend(q, q, q, dropout=0.5)[0] for _ in range(2)], heads(4)))
     assert names(after) == ["seed", "reshape", "attention", "attention"]

@@ -5,6 +5,7 @@ A mask that flags and lengths can say goes to a library that takes those, and an
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -19,6 +20,9 @@ from fusionbackend.lowering.transforms.attention.grouping import grouped
 from fusionbackend.lowering.transforms.attention.hiding import may_hide
 from fusionbackend.lowering.transforms.attention.masks import HIDDEN
 from fusionbackend.lowering.transforms.attention.scoring import Scorer
+
+# The output, and three values that only its backward reads.
+_RESULTS = 4
 
 
 def rewrite_attention(program: Program, context: Context) -> Program:
@@ -47,24 +51,34 @@ class _Rewriter(Rewriter):
 
     def attention(self, node: Node, is_alternative: bool) -> Sequence[Value] | None:
         """None if an alternative to eager's matmuls might not be as accurate as they are."""
-        q, k, v, *extras = (self.values[operand] for operand in node.inputs)
+        operands, params = [self.values[operand] for operand in node.inputs], node.params
+        if "query_lengths" not in params["extras"]:
+            return self._attend(operands, params, is_alternative)
+        results = self._attend(operands[:-1], params | {"extras": params["extras"][:-1]}, is_alternative)
+        call = results[0].made_by(P.attention) if results else None
+        return P.up_to_lengths(call, call.inputs, operands[-1]) if call else results
+
+    def _attend(
+        self, operands: Sequence[Value], params: dict[str, Any], is_alternative: bool
+    ) -> Sequence[Value] | None:
+        q, k, v, *extras = operands
         # Kernels apply their flags before the scale, which would undo them if it is not positive.
-        takes_flags = node.params["scale"] is None or node.params["scale"] > 0
+        takes_flags = params["scale"] is None or params["scale"] > 0
         # Matmuls work in float32. The fused kernels round more, but far less than a projection has already.
         if is_alternative and not (takes_flags and all(map(self._flagger.is_costly, (q, k)))):
             return None
         k, v = grouped(k, v)
         if not extras:
-            return self.builder.apply(P.attention, [q, k, v], node.params)
+            return self.builder.apply(P.attention, [q, k, v], params)
         is_ours = self._scorer.suits(q.type, k.type, v.type)
-        if takes_flags and (results := self._flagger.attend([q, k, v], extras[0], node.params, is_ours)):
+        if takes_flags and (results := self._flagger.attend([q, k, v], extras[0], params, is_ours)):
             return results
         # Ours gains by what it skips, and would store a learned bias's gradient whole, as the libraries do.
         if is_ours and may_hide(extras[0]) and not self._scorer.is_active(extras[0]):
-            return [self._scored(q, k, v, extras[0], **node.params)] * len(node.outputs)
+            return [self._scored(q, k, v, extras[0], **params)] * _RESULTS
         if is_alternative and not self._assume_no_empty_row(extras[0]):
             return None
-        return self.builder.apply(P.attention, [q, k, v, *extras], node.params)
+        return self.builder.apply(P.attention, [q, k, v, *extras], params)
 
     def _scored(
         self,

@@ -19,6 +19,8 @@ class Choices:
     # The values that follow from cotangents, and the nodes that rely on their being zero in other rows.
     carriers: Container[Value] = ()
     sparse: set[Node] = field(default_factory=set)
+    # Attention takes whole tensors, but may stop in each sequence after the last of these.
+    queries: dict[Node, Rows] = field(default_factory=dict)
 
 
 def _index_has(gather: Node, rows: Rows) -> bool:
@@ -42,12 +44,15 @@ class Listing:
         ]
         if node.prim in (P.grouped_matmul, P.grouped_outer) and wanted[0]:
             operands[2] = self._lists.ends(operands[2], wanted[0])
-        if rows is None:
-            self._whole.update(
-                zip(node.outputs, builder.apply(node.prim, operands, node.params), strict=True)
-            )
-        else:
+        if rows:
             self._listed.update(zip(node.outputs, self._applied(node, rows, operands), strict=True))
+            return
+        if queries := choices.queries.get(node):
+            lengths = self._lists.lengths_of_sequences(queries, node.output.shape[:3:2])
+            results = P.up_to_lengths(node, operands, lengths)
+        else:
+            results = builder.apply(node.prim, operands, node.params)
+        self._whole.update(zip(node.outputs, results, strict=True))
 
     def _applied(self, node: Node, rows: Rows, operands: Sequence[Value]) -> Sequence[Value]:
         if embedded(node, rows):

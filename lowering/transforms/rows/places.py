@@ -101,6 +101,7 @@ class Lists:
     def __init__(self, flags: Flags, lengths: Mapping[RowSet, Size]) -> None:
         self._flags, self._lengths = flags, lengths
         self._indices = functools.cache(lambda rows: tuple(map(_stored, self._indices_of(rows))))
+        self.lengths_of_sequences = functools.cache(self._lengths_of_sequences)
 
     def _indices_of(self, rows: RowSet) -> tuple[Value, Value, Value]:
         """The row in each slot, whether each slot is in use, and the slot of each row that has one."""
@@ -127,6 +128,14 @@ class Lists:
         """Where groups of rows end in the list, which keeps their order."""
         before = P.pad(P.cumsum(P.convert(self._flags.of(rows.members), torch.int64), dim=0), 0, 1, 0)
         return P.convert(P.gather(before, P.convert(ends, torch.int64)), ends.dtype)
+
+    def _lengths_of_sequences(self, rows: Rows, shape: Shape) -> Value:
+        """How far the rows reach in each sequence of a batch. Libraries want at least one in each."""
+        flags = self._flags.of(rows.members)
+        is_turned = rows.dims == (2, 0)
+        live = P.transpose(P.restated_as(flags, shape[::-1])) if is_turned else P.restated_as(flags, shape)
+        last = P.amax(P.where(live, P.positions(live, 1), 0), dims=(1,))
+        return _flat(P.convert(last + 1, torch.int32))
 
     def listed(self, x: Value, rows: Rows) -> Value:
         (places, _, slots), flags = self._indices(rows.members), self._flags.of(rows.members)

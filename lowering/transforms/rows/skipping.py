@@ -63,6 +63,9 @@ class Skipping(Choices):
         for node, known in needed.items():
             for rows in map(Rows._make, known.items()):
                 self.results[node], self.operands[node] = rows, operand_rows(node, rows) or ()
+        for node in self.program.nodes:
+            if node.prim is P.attention and node.inputs[0].node in needed:
+                self.queries.update((node, Rows(*pair)) for pair in needed[node.inputs[0].node].items())
 
     def root_at(self, node: Node) -> RowSet | None:
         listed = (self.results.get(node), *self.operands.get(node, ()))
@@ -198,6 +201,8 @@ def _settle(node: Node, zeros: Zeros, roots: Container[RowSet], skipping: Skippi
             query, count = first_query(node), len(through(node, *rows))
             matters = {1, *range(query, query + count), *((2, 3) if node.prim in P.SCORED_ATTENTION else ())}
             skipping.operands[node] = [rows if i in matters else None for i in range(len(node.inputs))]
+            if node.prim is P.attention_backward:
+                skipping.queries[node] = rows
             return
         if isinstance(rows.members, Routed) and (rows.members.order is None or node.prim is P.gather):
             operands = [None, rows] if rows.members.order else None

@@ -84,7 +84,7 @@ def _view_of(node: Node, early: Container[Value]) -> _View:
     extras = dict(zip(node.params["extras"], P.attended(node)[3:]))
     lengths, bias = (x if (x := extras.get(name)) in early else None for name in ("key_lengths", "bias"))
     # Beside other masks, a bias alone does not tell which rows have all their keys hidden.
-    is_alone = not (extras.keys() - {"bias", "seed"} or node.params["window"])
+    is_alone = not (extras.keys() - {"bias", "seed", "query_lengths"} or node.params["window"])
     return _View(node.params["causal"], lengths, bias if is_alone else None)
 
 

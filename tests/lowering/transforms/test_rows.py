@@ -8,7 +8,7 @@ import pytest
 import rows
 import torch
 import torch.nn.functional as F
-from harness import assert_as_accurate
+from harness import Target, assert_as_accurate, needs
 from rows import any_size, assert_same, batch, passes, skipped, step_of, told  # noqa: F401
 
 from fusionbackend.lowering.recording import attention_choice
@@ -47,6 +47,50 @@ def test_padding_is_skipped_in_every_layer(cpu, side, returns_logits, most):
     assert matmul_work(cpu.compile(step), model, inputs) < most * matmul_work(step, model, inputs)
     padding = 1 - inputs[1].double().mean().item()
     assert min(skipped()) == pytest.approx(padding, abs=0.03)
+
+
+@pytest.mark.parametrize("returns_logits", [True, False])
+@pytest.mark.parametrize("mask", ["causal flag", "causal", "both ways"])
+def test_attention_stops_after_the_last_query_that_matters(cpu, monkeypatch, mask, returns_logits):
+    reached, plain = [], rows.past_the_lengths
+
+    def note(x, operands, settings, fill):
+        reached.append(operands[-1].tolist() if "query_lengths" in settings["extras"] else None)
+        return plain(x, operands, settings, fill)
+
+    monkeypatch.setattr(rows, "past_the_lengths", note)
+    model, inputs = model_on(cpu, mask), batch(cpu, random.Random(0))
+    step = step_of(model, "labels", returns_logits)
+    assert_same(cpu.compile(step), step, model, inputs)
+    lengths = inputs[1].sum(1).tolist()
+    assert reached == [None if returns_logits else lengths, lengths]
+
+
+@pytest.mark.gpu
+@needs("cudnn")
+@pytest.mark.parametrize("returns_logits", [True, False])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("mask", "checkpoints"), [("causal flag", 0), ("causal", 1), ("both ways", 0), ("window", 0)]
+)
+def test_cudnn_leaves_no_garbage_past_the_last_query(mask, checkpoints, dynamic, returns_logits):
+    target = Target("cuda", "cudnn,triton")
+    model = rows.Model(mask, mask, checkpoints=checkpoints).to("cuda", torch.bfloat16)
+    exact, inputs = copy.deepcopy(model).double(), batch(target, random.Random(0), "right", 6, 512)
+    inputs[2][1] = False
+    for x in inputs * dynamic:
+        torch._dynamo.mark_dynamic(x, 1)
+    step, exact_step = (step_of(each, "labels", returns_logits) for each in (model, exact))
+    compiled = target.compile(step)
+    for _ in range(2):
+        torch.cuda.empty_cache()
+        for size, count in ((1 << 17, 256), (1 << 26, 1)):  # The allocator hands these out again.
+            [torch.full((size,), torch.nan, device="cuda") for _ in range(count)]
+        got = rows.results(compiled, model, inputs)
+    want = rows.results(step, model, inputs), rows.results(exact_step, exact, inputs)
+    assert_as_accurate(*(dict(enumerate(each[1:])) for each in (got, *want)))
+    assert "cudnn" in {region.executor for each in passes() for region in each.regions}
+    assert max(skipped()) > 0.4
 
 
 @pytest.mark.parametrize("returns_logits", [True, False])
