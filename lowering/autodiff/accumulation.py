@@ -23,7 +23,7 @@ def added_to(gradients: Sequence[Earlier], program: Program) -> Program:
     uses, copies = Uses(program), Rewriter(program)
     earlier = {each.position: copies.builder.input(each.type) for each in gradients}
     strides = {each.position: each.strides for each in gradients if each.position is not None}
-    # Each takes the earlier gradient as its addend or its base, in place of none or of zeros.
+    # Each takes the earlier gradient as its addend, or into its base.
     starts: dict[Node, Value] = {}
     # The other gradients, by the copy that they lie in. Each is added at once, so that it is soon freed.
     whole: dict[Node | None, list[tuple[int, list[Node]]]] = {}
@@ -42,8 +42,10 @@ def added_to(gradients: Sequence[Earlier], program: Program) -> Program:
             sums[position] = P.copy(total, strides=strides[position])
         if node not in starts:
             return None
-        given = [*operands, starts[node]] if node.prim is P.matmul else [starts[node], *operands[1:]]
-        return [node.prim(*given, **node.params)]
+        if node.prim is P.matmul:
+            return [P.matmul(*operands, starts[node], **node.params)]
+        base = starts[node] if P.constant_value(operands[0]) == 0 else starts[node] + operands[0]
+        return [node.prim(base, *operands[1:], **node.params)]
 
     copies.run(rule)
     outputs = (sums.get(position) or copies[x] for position, x in enumerate(program.outputs))
@@ -63,9 +65,5 @@ def _first_term(value: Value, earlier: Value, uses: Uses) -> tuple[Node, Value] 
     if node.prim is P.matmul:
         return _first_term(node.inputs[2], earlier, uses) if node.inputs[2:] else (node, earlier)
     if node.prim is P.scatter and node.params["accumulate"]:
-        return (
-            (node, earlier)
-            if P.constant_value(node.inputs[0]) == 0
-            else _first_term(node.inputs[0], earlier, uses)
-        )
+        return _first_term(node.inputs[0], earlier, uses) or (node, earlier)
     return None

@@ -107,6 +107,16 @@ def quick_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """As accurate as libdevice's, which branches for each element. The series is a minimax fit."""
+    square = x * x
+    series = tl.fma(tl.fma(square, 0.016437574, -0.0526718097), square, 0.13320725)
+    near_zero = x * tl.fma(tl.fma(series, square, -0.333329466), square, 1.0)
+    size = quick_tanh(tl.abs(x))
+    return tl.where(tl.abs(x) < 0.55, near_zero, tl.where(x < 0, -size, size))
+
+
+@triton.jit
 def rough_tanh(x: tl.tensor) -> tl.tensor:
     """Its relative error is up to 2**-11, an eighth of what rounding to bfloat16 causes."""
     return _approximately("tanh.approx", x) if _ON_GPU else quick_tanh(x)

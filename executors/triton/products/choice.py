@@ -68,7 +68,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(_SINGLE_INSTRUCTIONS, 1),
     **dict.fromkeys(("tile", "load"), 0),
     **dict.fromkeys(("div", "reciprocal", "exp", "sigmoid"), 40),
-    "erf": 60,
+    **dict.fromkeys(("erf", "tanh"), 30),
 }
 _MOST_INSTRUCTIONS = 120
 

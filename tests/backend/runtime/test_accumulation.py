@@ -173,3 +173,16 @@ def test_with_skipped_rows_checkpoints_and_cuda_graphs(native, monkeypatch, retu
             step(*inputs)[0].backward()
         torch.testing.assert_close(gradients(model), gradients(other))
     assert has_added() and min(rows.skipped()) > 0.2
+
+
+def test_a_dense_term_beside_an_embeddings_rows_takes_one_pass_over_the_table(triton):
+    def loss(table, ids):
+        return F.embedding(ids, table).square().sum() + table.sin().sum()
+
+    table, ids = triton.randn(40, 8), triton.randint(0, 40, 6)
+    compiled, (once,) = triton.compile(loss), torch.autograd.grad(loss(table, ids), table)
+    for _ in range(2):
+        compiled(table, ids).backward()
+    torch.testing.assert_close(table.grad, 2 * once)
+    first, adding = (each for each in passes() if each.name.endswith("backward"))
+    assert has_added() and len(adding.regions) == len(first.regions)

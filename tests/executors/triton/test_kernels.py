@@ -222,3 +222,11 @@ def test_a_program_computes_one_piece_of_a_large_cat(triton, monkeypatch, cat):
     for rows in (11, 6):
         triton.check(CATS[cat], triton.randn(rows, 128), triton.randn(rows, 4, 128), compiled=compiled)
     assert len(written) >= 2
+
+
+def test_tanh_is_within_four_roundings_everywhere(triton):
+    sizes = torch.cat([torch.logspace(-38, 38, 500), torch.linspace(0, 10, 4000), torch.tensor([torch.inf])])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])]).to(triton.device)
+    got, exact = triton.compile(lambda x: x.tanh())(x), x.double().tanh()
+    torch.testing.assert_close(got.double(), exact, rtol=2.0**-22, atol=0, equal_nan=True)
+    assert got[:-1].signbit().equal(x[:-1].signbit())

@@ -125,7 +125,7 @@ def test_what_a_tile_cannot_do_alone_stays_with_the_library(triton, always, func
     ("epilogue", "sizes", "is_chosen"),
     [
         (lambda z, x: P.maximum(z, 0) * x, (16384, 768, 3072), True),
-        (lambda z, x: P.tanh(z) * x, (16384, 768, 3072), False),
+        (lambda z, x: P.sin(z) * x, (16384, 768, 3072), False),
         (lambda z, x: z + P.flip(x, dims=(1,)), (16384, 768, 3072), False),
         (lambda z, x: z + x, (4352, 4096, 1024), False),
         (lambda z, x: z + x, (16384, 16, 3072), False),
