@@ -28,7 +28,7 @@ from fusionbackend.executors.triton.products.grouped import OuterKernel
 from fusionbackend.executors.triton.products.regions import ProductKernel, by_costs, with_products
 from fusionbackend.executors.triton.products.skeleton import Skeleton
 from fusionbackend.executors.triton.products.thin import ThinKernel
-from fusionbackend.executors.triton.products.vectors import VectorKernel, with_vector_products
+from fusionbackend.executors.triton.products.vectors import VectorKernel, with_siblings, with_vector_products
 from fusionbackend.executors.tuning import competition
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primitive, Program, Value
@@ -150,7 +150,8 @@ class TritonExecutor(Executor):
         if Form.VECTORS in card.forms:
             regions = with_vector_products(self, regions, placement)
         judge = functools.partial(self._is_faster_joined, card.processors, may_time)
-        return with_products(self, regions, placement, card.forms, judge) if card.forms else regions
+        regions = with_products(self, regions, placement, card.forms, judge) if card.forms else regions
+        return with_siblings(self, regions, placement) if Form.FEW_ROWS in card.forms else regions
 
     def _is_faster_joined(self, processors: int, may_time: bool, joined: ProductKernel, last: Region) -> bool:
         if not (may_time and competition.can_be_timed(joined)):

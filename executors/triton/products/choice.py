@@ -97,6 +97,11 @@ def suits_vectors(matmul: Node) -> bool:
     return has_few and is_large and weight.dtype in (*LOW_PRECISION, torch.float32)
 
 
+def suits_siblings(matmul: Node) -> bool:
+    rows, weight = matmul.inputs[0].shape[0], matmul.inputs[1]
+    return isinstance(rows, int) and rows <= FEW_ROWS and hint(weight.numel) >= _LEAST_WEIGHT
+
+
 def can_share_vectors(matmuls: Sequence[Node]) -> bool:
     """Whether one program can take its share of each weight."""
     x, lengths = matmuls[0].inputs[0], [hint(node.output.shape[1]) for node in matmuls]

@@ -1,5 +1,8 @@
 """The loops of dense matmuls: a persistent one for large tiles, and one for few rows."""
 
+import contextlib
+from collections.abc import Sequence
+
 from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import ROW
 from fusionbackend.executors.triton.products import tiles
@@ -8,7 +11,7 @@ from fusionbackend.executors.triton.products.persistent import TilePrinter
 from fusionbackend.executors.triton.products.skeleton import SkeletonPrinter
 from fusionbackend.executors.triton.products.tiles import BAND, PARTS
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div
-from fusionbackend.lowering.symbolic.sizes import hint
+from fusionbackend.lowering.symbolic.sizes import Size, hint
 
 
 def print_persistent(name: str, body: Epilogue, processors: int) -> KernelSource:
@@ -39,12 +42,26 @@ def print_persistent(name: str, body: Epilogue, processors: int) -> KernelSource
     return printer.spread_over(name, down * across, processors)
 
 
-def print_few_rows(name: str, body: Epilogue, processors: int) -> KernelSource:
-    """A program takes all rows and a few columns, so that every processor is reading the weight."""
-    (product,), (rows, columns) = body.products, body.domain
-    tile, terms = tiles.for_few_rows(hint(columns), processors), product.left.layout.shape[1]
-    printer = SkeletonPrinter(body, tile)
-    printer.line(f"side = tl.program_id(0).to(INDEX) * {tile.columns}")
+def print_few_rows(name: str, bodies: Sequence[Epilogue], processors: int) -> KernelSource:
+    """A program takes all rows and a few columns of one product, so that every processor reads a weight."""
+    tile = tiles.for_few_rows(sum(hint(body.domain.columns) for body in bodies), processors)
+    printer = SkeletonPrinter(bodies[0], tile)
+    printer.line("program = tl.program_id(0).to(INDEX)")
+    first: Size = 0
+    for body in bodies:
+        end = first + ceil_div(body.domain.columns, tile.columns)
+        is_own = f"if (program >= {printer.index(first)}) & (program < {printer.index(end)})"
+        with printer.block(is_own) if len(bodies) > 1 else contextlib.nullcontext():
+            printer.turn_to(body)
+            printer.line(f"side = (program - {printer.grouped(first)}) * {tile.columns}")
+            _print_narrow_tile(printer, body)
+        first = end
+    return printer.finished(name, first)
+
+
+def _print_narrow_tile(printer: SkeletonPrinter, body: Epilogue) -> None:
+    (product,), (rows, columns), tile = body.products, body.domain, printer.tile
+    terms = product.left.layout.shape[1]
     printer.start_rows("0", printer.index(rows))
     across = printer.span("side", tile.columns, axis=1)
     printer.start_sums()
@@ -58,4 +75,3 @@ def print_few_rows(name: str, body: Epilogue, processors: int) -> KernelSource:
             f"whole = fb.dot_onto({left}, {printer.loaded(product.right, (down, across), inside)}, whole)"
         )
     printer.print_epilogue(1)
-    return printer.finished(name, ceil_div(columns, tile.columns))

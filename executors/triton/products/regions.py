@@ -51,10 +51,12 @@ class ProductKernel(Skeleton):
         return [x.buffer for x in (*self.body.stores, *self.body.later) if x.buffer not in self.body.homes]
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
-        printers = {Form.GROUPED: print_grouped, Form.FEW_ROWS: print_few_rows}
-        self.generated = printers.get(choice.form_of(self.body), print_persistent)(
-            self.name, self.body, processors
-        )
+        form = choice.form_of(self.body)
+        if form is Form.FEW_ROWS:
+            self.generated = print_few_rows(self.name, [self.body], processors)
+        else:
+            printer = print_grouped if form is Form.GROUPED else print_persistent
+            self.generated = printer(self.name, self.body, processors)
 
 
 # Takes a joined kernel and the step that it would end with, and says whether to use it.
@@ -75,7 +77,7 @@ def with_products(
         steps.append(region)
         if isinstance(region, Kernel) and _takes_each_element_alone(region):
             kernel, short, furthest = region, [], _FURTHEST
-        elif _is_plain_matmul(region) and choice.is_short_update(region.roots[0]):
+        elif is_plain_matmul(region) and choice.is_short_update(region.roots[0]):
             kernel, short, furthest = None, [Product.of(region.roots[0], placement)], _FURTHEST_FOR_SHORT
         else:
             continue
@@ -101,7 +103,7 @@ def _parts(products: Sequence[Product], kernel: Kernel | None) -> list[Node | Re
     return [*(product.node for product in products), *filter(None, [kernel])]
 
 
-def _is_plain_matmul(step: Region) -> bool:
+def is_plain_matmul(step: Region) -> bool:
     node = step.roots[0]
     if not (isinstance(step, TorchCall) and node.prim is P.matmul and node.inputs[0].dtype in LOW_PRECISION):
         return False
@@ -119,7 +121,7 @@ def _products_that_can_wait(
         if step.roots[-1].output in steps[-1].reads and read_since.isdisjoint(step.writes):
             if isinstance(step, ProductKernel) and len(step.body.products) == len(step.roots):
                 yield distance, step.body.products
-            elif _is_plain_matmul(step):
+            elif is_plain_matmul(step):
                 yield distance, [Product.of(step.roots[0], placement)]
         read_since.update(step.reads)
 

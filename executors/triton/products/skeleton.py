@@ -61,6 +61,12 @@ class SkeletonPrinter(ExpressionPrinter):
         super().__init__(body.terms, *(exact_quotient(*pair) is None for pair in zip(body.domain, tile)))
         self.body, self.tile = body, tile
 
+    def turn_to(self, body: Body) -> None:
+        """Go on with another body that has the same rows."""
+        body.extents.update(self.body.extents)
+        self.body, self.terms = body, body.terms
+        self.masks_columns = exact_quotient(body.domain.columns, self.tile.columns) is None
+
     def finished(self, name: str, programs: Size) -> KernelSource:
         tile = self.tile
         return self.source(name, programs, self.body.extents, tile.warps, True, tile.stages, tile.registers)

@@ -1,6 +1,7 @@
 """Matmuls of a few rows, as in decoding: one kernel for the norm, the weights that share it, and the gate.
 
-Each program computes the whole input again, which costs less than a kernel of its own would.
+Each program computes the whole input again, which costs less than a kernel of its own would. With more rows
+it would not, so the weights that share an input then only share a launch.
 """
 
 import dataclasses
@@ -18,7 +19,10 @@ from fusionbackend.executors.triton.codegen.body import Domain
 from fusionbackend.executors.triton.codegen.loops import write_kernel
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.products import choice, tiles
-from fusionbackend.executors.triton.products.epilogue import ProductBody
+from fusionbackend.executors.triton.products.epilogue import Epilogue, ProductBody
+from fusionbackend.executors.triton.products.matrices import Product
+from fusionbackend.executors.triton.products.printer import print_few_rows
+from fusionbackend.executors.triton.products.regions import is_plain_matmul
 from fusionbackend.executors.triton.products.skeleton import Skeleton
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
@@ -68,6 +72,35 @@ class VectorKernel(Skeleton):
         self.variant = functools.partial(write_kernel, self.name, self.body)
         self.schedules = [default, *schedule.neighbours(default)]
         self.generated = self.variant(default)
+
+
+class SiblingsKernel(Skeleton):
+    def __init__(self, executor: Executor, matmuls: Sequence[Node], placement: Placement) -> None:
+        self._bodies = [
+            Epilogue(placement, Domain(*node.output.shape), [Product.of(node, placement)], [])
+            for node in matmuls
+        ]
+        super().__init__(executor, "matmul_siblings", matmuls, self._bodies[0])
+
+    def generate(self, needed: Collection[Value], processors: int) -> None:
+        self.generated = print_few_rows(self.name, self._bodies, processors)
+
+
+def with_siblings(executor: Executor, regions: Sequence[Region], placement: Placement) -> list[Region]:
+    def is_narrow(step: Region) -> bool:
+        node = step.roots[0]
+        return is_plain_matmul(step) and choice.suits_siblings(node) and node.output not in placement.updates
+
+    steps = list(regions)
+    for position, first in enumerate(steps):
+        if not is_narrow(first):
+            continue
+        later, shared = steps[position : position + _WINDOW], first.roots[0].inputs[0]
+        taken = [x for x in _that_can_run_with([], later) if is_narrow(x) and x.roots[0].inputs[0] is shared]
+        if len(taken) > 1:
+            kernel = SiblingsKernel(executor, [step.roots[0] for step in taken], placement)
+            steps[position : position + _WINDOW] = [kernel, *(x for x in later if x not in taken)]
+    return steps
 
 
 def with_vector_products(executor: Executor, regions: Sequence[Region], placement: Placement) -> list[Region]:

@@ -61,6 +61,16 @@ def test_weights_share_a_kernel_if_their_lengths_divide(triton, always, lengths,
     assert sum(x.count for x in regions()[0] if x.name.startswith("matvec")) == kernels
 
 
+@pytest.mark.parametrize(("rows", "grad"), [(5, False), (16, True)])
+def test_weights_that_share_more_rows_share_a_launch(triton, always, rows, grad):
+    def function(x, q, k, v, bias):
+        return F.linear(x, q, bias), F.linear(x, k).softmax(-1), F.linear(x, v)
+
+    shapes = (rows, 1, 40), (32, 40), (10, 40), (21, 40), (32,)
+    triton.check_accuracy(function, *(triton.randn(*shape, dtype=HALF, grad=grad) for shape in shapes))
+    assert generated()[0] == ["matmul_siblings"] and library_products()[0] == 0
+
+
 def written_in_place(x, w, v):
     return F.linear(x.mul_(2), w) + 1
 
