@@ -67,7 +67,7 @@ class TritonExecutor(Executor):
         return missing_gpu() if self._device_type == "cuda" else None
 
     def identity(self) -> str:
-        return f"{compiler.version()} {self._device_type}"
+        return f"{compiler.version()} {self._device_type} {torch.backends.cuda.matmul.fp32_precision}"
 
     @functools.cached_property
     def _device_type(self) -> str:
@@ -91,7 +91,11 @@ class TritonExecutor(Executor):
         return self._uses(Form.THIN, device) if prim is P.thin_product else device.type == self._device_type
 
     def _multiplies_groups(self, node: Node) -> bool:
-        if node.prim not in (P.grouped_matmul, P.grouped_outer) or node.output.dtype not in LOW_PRECISION:
+        if node.prim not in (P.grouped_matmul, P.grouped_outer):
+            return False
+        # Where the user allows TF32, the library takes one product on tensor cores for our three.
+        is_exact = node.output.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+        if not (is_exact or node.output.dtype in LOW_PRECISION):
             return False
         sizes = tuple(size for value in node.inputs for size in value.shape)
         is_filled = 0 not in sizes and not depends_on_data(sizes)

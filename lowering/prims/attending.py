@@ -78,7 +78,7 @@ def attended(node: Node) -> Sequence[Value]:
 
 
 def up_to_lengths(node: Node, operands: Sequence[Value], lengths: Value) -> Sequence[Value]:
-    """The node on these operands, told how many queries matter if its mask and dropout leave room for that."""
+    """The node on these operands, told how many queries matter if its mask and dropout allow that."""
     extras = node.params["extras"]
     if node.params["dropout"] or not {"bias", "key_lengths"}.issuperset(extras):
         return lengths.builder.apply(node.prim, operands, node.params)

@@ -11,7 +11,7 @@ from fusionbackend.executors.triton.products.epilogue import Epilogue
 from fusionbackend.executors.triton.products.matrices import Matrix
 from fusionbackend.executors.triton.products.persistent import TilePrinter
 from fusionbackend.executors.triton.products.skeleton import Skeleton, SkeletonPrinter
-from fusionbackend.executors.triton.products.tiles import LARGE, PICKING_IN_STEPS
+from fusionbackend.executors.triton.products.tiles import LARGE, STAGES_FOR_PICKING, for_groups
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient
@@ -104,27 +104,29 @@ class OuterKernel(Skeleton):
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         (node,), sizes = self.roots, self.body.domain
-        printer = SkeletonPrinter(self.body, LARGE if node.params["picked"] is None else PICKING_IN_STEPS)
-        lists, line, (down, across) = _Lists(printer, node), printer.line, map(ceil_div, sizes, LARGE)
+        tile = for_groups(node.output.dtype)
+        tile = tile if node.params["picked"] is None else tile._replace(stages=STAGES_FOR_PICKING)
+        printer = SkeletonPrinter(self.body, tile)
+        lists, line, (down, across) = _Lists(printer, node), printer.line, map(ceil_div, sizes, tile)
         line(f"down, across = {printer.index(down)}, {printer.index(across)}")
         line("program = tl.program_id(0).to(INDEX)")
         line("group = program // across // down")
         line(f"first = {lists.entry(3, 'group')}")
         starts: Sequence[str] = (
-            f"program // across % down * {LARGE.rows}",
-            f"program % across * {LARGE.columns}",
+            f"program // across % down * {tile.rows}",
+            f"program % across * {tile.columns}",
         )
         line(f"end = first + {lists.entry(4, 'group')}")
-        columns = [printer.span(start, count, axis=1) for start, count in zip(starts, LARGE)]
+        columns = [printer.span(start, count, axis=1) for start, count in zip(starts, tile)]
         printer.start_sums()
-        with printer.loop(f"range(first, end, {LARGE.depth})"):
-            rows, blocks = printer.span("start", LARGE.depth, axis=0), []
+        with printer.loop(f"range(first, end, {tile.depth})"):
+            rows, blocks = printer.span("start", tile.depth, axis=0), []
             for side, matrix in enumerate(lists.operands[:2]):
                 places, is_loaded = lists.rows_of(side, rows, f"({rows} < end)")
-                inside = [is_loaded, *printer.below(columns[side], sizes[side], LARGE[side])]
+                inside = [is_loaded, *printer.below(columns[side], sizes[side], tile[side])]
                 blocks.append(printer.loaded(matrix, (places, columns[side]), inside))
             line(f"whole = fb.dot_onto({blocks[0]}.T, {blocks[1]}, whole)")
-        at = (printer.span(starts[0], LARGE.rows, axis=0), columns[1])
-        inside = [each for triple in zip(at, sizes, LARGE) for each in printer.below(*triple)]
+        at = (printer.span(starts[0], tile.rows, axis=0), columns[1])
+        inside = [each for triple in zip(at, sizes, tile) for each in printer.below(*triple)]
         printer.stored(Matrix.of(node.output, self.placement), ("group", *at), inside, "whole")
         self.generated = printer.finished(self.name, node.output.shape[0] * down * across)

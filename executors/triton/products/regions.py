@@ -20,7 +20,7 @@ from fusionbackend.executors.triton.products.grouped import print_grouped
 from fusionbackend.executors.triton.products.matrices import Product
 from fusionbackend.executors.triton.products.printer import print_few_rows, print_persistent
 from fusionbackend.executors.triton.products.skeleton import Skeleton, reads_of
-from fusionbackend.executors.triton.products.tiles import FEW_ROWS, PAIRED
+from fusionbackend.executors.triton.products.tiles import FEW_ROWS, PAIRED, for_groups
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
@@ -44,6 +44,7 @@ class ProductKernel(Skeleton):
     @staticmethod
     def grouped(executor: Executor, node: Node, placement: Placement) -> ProductKernel:
         body = Epilogue(placement, Domain(*node.output.shape), [Product.of(node, placement)], [])
+        body.tile = for_groups(node.output.dtype)
         return ProductKernel(executor, body, None)
 
     @property
@@ -119,7 +120,8 @@ def _products_that_can_wait(
     for distance in range(2, min(furthest, len(steps)) + 1):
         step = steps[-distance]
         if step.roots[-1].output in steps[-1].reads and read_since.isdisjoint(step.writes):
-            if isinstance(step, ProductKernel) and len(step.body.products) == len(step.roots):
+            is_narrow = step.roots[0].output.dtype in LOW_PRECISION
+            if is_narrow and isinstance(step, ProductKernel) and len(step.body.products) == len(step.roots):
                 yield distance, step.body.products
             elif is_plain_matmul(step):
                 yield distance, [Product.of(step.roots[0], placement)]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from fusionbackend.executors.triton.codegen.body import Domain
 from fusionbackend.executors.triton.codegen.schedule import Schedule, clamp, column_block_for, power_of_two
 from fusionbackend.lowering.symbolic.sizes import hint
@@ -28,8 +30,10 @@ class Tile(NamedTuple):
 LARGE = Tile(128, 256, 64, warps=8, stages=3)
 # These multiply more slowly, but one program keeps the tensor cores busy during the other's epilogue.
 PAIRED = LARGE._replace(columns=128, at_once=2)
+# A float32 factor is held as two pieces, each twice as large as a narrow one.
+_WIDE = LARGE._replace(columns=128, depth=32)
 # Triton gives half of the stages to loads of indices that change with each step.
-PICKING_IN_STEPS = LARGE._replace(stages=5)
+STAGES_FOR_PICKING = 5
 # The registers cannot hold a whole tile of each operand of the epilogue beside the sums.
 PARTS = 4
 # Tiles are taken in bands of this many rows of them, so that their operands stay in the cache.
@@ -45,6 +49,10 @@ _MOST_PARTS = 16
 def _at_most(limit: int) -> int:
     """The largest power of two up to `limit`, or 1."""
     return power_of_two(limit // 2 + 1)
+
+
+def for_groups(dtype: torch.dtype) -> Tile:
+    return _WIDE if dtype is torch.float32 else LARGE
 
 
 def short_depth(terms: int) -> int:

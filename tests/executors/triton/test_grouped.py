@@ -45,6 +45,18 @@ def test_random_groups_layouts_and_epilogues(triton, always, seed):
     assert "gelu" in generated("grouped_matmul")[0][0]
 
 
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_float32_experts_keep_their_accuracy_and_need_no_wait(triton, always, is_turned):
+    def function(x, matrices, ends, places):
+        return product(x[places], matrices.mT if is_turned else matrices, ends).sin()
+
+    size = 1024 if triton.device == "cuda" else 40
+    ends, places = triton.tensor([5, 5, 3 * size], torch.int32), triton.randint(0, size, 3 * size)
+    matrices = (triton.randn(3, size, size, grad=False) * size**-0.5).requires_grad_()
+    triton.check_accuracy(function, triton.randn(size, size), matrices, ends, places)
+    assert library_products() == [0, 0]
+
+
 def test_no_group_sees_the_rows_or_the_matrix_of_another(triton, always):
     rows, matrices = (
         triton.randn(9, 24, dtype=HALF, grad=False),
