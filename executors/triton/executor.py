@@ -18,6 +18,7 @@ from fusionbackend.executors.triton.attention.regions import ATTENTION_LAYOUTS, 
 from fusionbackend.executors.triton.codegen.formulas import formula
 from fusionbackend.executors.triton.codegen.schedule import LEAST_GAIN
 from fusionbackend.executors.triton.codegen.source import KernelSource
+from fusionbackend.executors.triton.joins import Join, with_joins
 from fusionbackend.executors.triton.kernel import Kernel, Root
 from fusionbackend.executors.triton.launch import compiler
 from fusionbackend.executors.triton.launch.launcher import Launcher, launcher_for
@@ -44,7 +45,7 @@ _SKELETONS = {
     P.depthwise: depthwise.DepthwiseKernel,
     P.depthwise_sums: depthwise.DepthwiseKernel,
 }
-_Generated = Kernel | Pack | Skeleton | AttentionRegion
+_Generated = Kernel | Join | Pack | Skeleton | AttentionRegion
 
 
 class _Card(NamedTuple):
@@ -150,7 +151,9 @@ class TritonExecutor(Executor):
         if Form.VECTORS in card.forms:
             regions = with_vector_products(self, regions, placement)
         judge = functools.partial(self._is_faster_joined, card.processors, may_time)
-        return with_products(self, regions, placement, card.forms, judge) if card.forms else regions
+        if card.forms:
+            regions = with_products(self, regions, placement, card.forms, judge)
+        return with_joins(regions)
 
     def _is_faster_joined(self, processors: int, may_time: bool, joined: ProductKernel, last: Region) -> bool:
         if not (may_time and competition.can_be_timed(joined)):
@@ -197,6 +200,8 @@ class TritonExecutor(Executor):
     def _generate(
         self, region: _Generated, needed: Collection[Value], card: _Card
     ) -> list[tuple[Launcher, KernelSource]]:
+        if isinstance(region, Join):
+            return [launch for each in region.kernels for launch in self._generate(each, needed, card)]
         if not isinstance(region, AttentionRegion):
             region.generate(needed, card.processors)
             region.launcher = self.launcher(region.generated, region.device)
@@ -206,9 +211,8 @@ class TritonExecutor(Executor):
         return list(zip(region.launchers, region.sources))
 
     def tune(self, regions: Sequence[Region]) -> Mapping[Region, float]:
-        kernels = [
-            each for each in regions if isinstance(each, Kernel | VectorKernel) and each.device.type == "cuda"
-        ]
+        apart = (x for each in regions for x in (each.kernels if isinstance(each, Join) else [each]))
+        kernels = [x for x in apart if isinstance(x, Kernel | VectorKernel) and x.device.type == "cuda"]
         return autotune.tune(kernels, self.launcher, self.cache) if kernels else {}
 
     def launcher(self, generated: KernelSource, device: torch.device) -> Launcher:

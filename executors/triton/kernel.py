@@ -38,8 +38,11 @@ class Root:
     def alone_in(self, domain: Domain) -> Body:
         if domain not in self._bodies:
             self._bodies[domain] = Body(self.placement, domain)
-            self._bodies[domain].add_root(self.node)
+            self.add_to(self._bodies[domain])
         return self._bodies[domain]
+
+    def add_to(self, body: Body) -> None:
+        body.add_root(self.node)
 
 
 class Kernel(Region):
@@ -83,7 +86,7 @@ class Kernel(Region):
         assert isinstance(later, Kernel)
         members = [*self.members, *later.members]
         domain = self.fixed_domain or later.fixed_domain or self.domain
-        if refusal := _misfit(members, domain):
+        if refusal := misfit(members, domain):
             return refusal
         if tuning.is_too_large(len(members), len({*self.reads, *later.reads})):
             return "the kernel would be too large"
@@ -177,8 +180,8 @@ class Kernel(Region):
             body = Body(self.placement, domain, looped)
             if span:
                 body.narrow_to(*span)
-            for root in self.roots:
-                body.add_root(root)
+            for member in self.members:
+                member.add_to(body)
         body.stores = [store for store in body.stores if store.buffer in needed]
         return body
 
@@ -208,7 +211,7 @@ class Kernel(Region):
         return homeless
 
 
-def _misfit(members: Sequence[Root], domain: Domain) -> str | None:
+def misfit(members: Sequence[Root], domain: Domain) -> str | None:
     """Why the roots cannot all run over one domain."""
     if any(member.node.prim is P.scatter for member in members):
         return "a scatter runs alone"

@@ -1,7 +1,6 @@
 """The steps of a pass that run a `scored_attention`, its backward or the summary of its mask."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from fusionbackend.executors.interface import Executor, LibraryCall
 from fusionbackend.executors.planning.placement import Placement
@@ -13,7 +12,7 @@ from fusionbackend.executors.triton.attention.counts import CountsPrinter
 from fusionbackend.executors.triton.attention.forward import ForwardPrinter
 from fusionbackend.executors.triton.attention.lists import ListsPrinter
 from fusionbackend.executors.triton.codegen.source import KernelSource
-from fusionbackend.executors.triton.launch.launcher import Launcher
+from fusionbackend.executors.triton.launch.launcher import InTurn, Launcher
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
@@ -65,17 +64,6 @@ class AttentionLayouts(TorchLayouts):
 
 
 ATTENTION_LAYOUTS = AttentionLayouts()
-
-
-class InTurn:
-    """Launches that make up one step."""
-
-    def __init__(self, launchers: Sequence[Launcher]) -> None:
-        self._launchers = launchers
-
-    def __call__(self, *arguments: Any) -> None:
-        for launcher, given in zip(self._launchers, arguments, strict=True):
-            launcher(*given)
 
 
 class AttentionRegion(LibraryCall):

@@ -1,5 +1,6 @@
 """What a kernel stores, over a domain of rows and columns."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,9 +13,10 @@ from fusionbackend.executors.triton.codegen.values import Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
+from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol, product
-from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order
+from fusionbackend.lowering.symbolic.strides import dense_strides, extent, memory_order
 
 
 class Domain(NamedTuple):
@@ -106,6 +108,16 @@ class Body(Values):
             at = self._spread(root.output, strides)
             for value in root.outputs:
                 self._store(value, at, self.computed(value, at, ()))
+
+    def add_slice(
+        self, buffer: Value, layout: Strided, piece: Value, order: Shape, casts: Sequence[torch.dtype]
+    ) -> None:
+        """Store `piece` in a part of a buffer. It is visited as if it had the strides `order`."""
+        at = self._spread(piece, order)
+        term = functools.reduce(self.terms.convert, casts, self.value_at(piece, at))
+        self.extents[extent(buffer.shape, self.strides(buffer))] = None
+        offset = linearize(at, layout.strides) + layout.offset
+        self.stores.append(Store(buffer, offset, term, "store", self.terms.index(offset)))
 
     def overwritable(self) -> dict[Value, list[Value]]:
         """For each result, the buffers that it may replace, which are read only where it is written."""

@@ -84,6 +84,16 @@ def is_small(moved_bytes: int) -> bool:
     return moved_bytes <= 8 << 20
 
 
+def pays_to_join(saved_bytes: int, more_launches: int) -> bool:
+    """Whether the reductions before a cat should write its slices."""
+    return more_launches < 0 or not is_small(saved_bytes // (more_launches + 1))
+
+
+def can_share_rows(reduced: Domain | None, roots: int, buffers: int) -> bool:
+    """Whether a program has the registers for the rows of several kernels."""
+    return not is_too_large(roots, buffers) and (reduced is None or hint(reduced.columns) <= _TILE)
+
+
 def most_kinds(are_small: bool) -> int:
     """In one launch. Each gets the registers of the greediest, which would slow a large kernel down."""
     return 8 if are_small else 1

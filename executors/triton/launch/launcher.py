@@ -125,6 +125,17 @@ class GpuLauncher(Launcher):
         return self._loaded[variant]
 
 
+class InTurn:
+    """Launches that make up one step."""
+
+    def __init__(self, launchers: Sequence[Launcher]) -> None:
+        self._launchers = launchers
+
+    def __call__(self, *arguments: Any) -> None:
+        for launcher, given in zip(self._launchers, arguments, strict=True):
+            launcher(*given)
+
+
 _launchers: dict[tuple[KernelCode, torch.device, Traits], Launcher] = {}
 
 
