@@ -118,7 +118,8 @@ def _slices_of(kernel: Kernel) -> list[_Slice]:
     if len(kernel.members) > 1 or whole.matrix or root.output in placement.updates:
         return []
     through = (P.permute, P.reshape, P.convert, P.copy)
-    cat, after = root, []
+    cat = root
+    after: list[Node] = []
     if root.prim in through:
         base, after = chain_to(root.inputs[0], *through, until=buffers)
         if base.node is None or base in buffers:

@@ -9,14 +9,18 @@ import torch
 
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.codegen.terms import COLUMN, ROW, Term
-from fusionbackend.executors.triton.codegen.values import Values
+from fusionbackend.executors.triton.codegen.values import Guards, Values
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.dtypes import FLOAT8, LOW_PRECISION
 from fusionbackend.lowering.prims import Strided
-from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize
+from fusionbackend.lowering.prims.views import replaced
+from fusionbackend.lowering.symbolic.arithmetic import delinearize, linearize, mod
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, index_symbol, product
 from fusionbackend.lowering.symbolic.strides import dense_strides, extent, memory_order
+
+# Any narrower, and the loads of a piece are not vectors. Wider ones can each have their own programs.
+_FOLDED_WIDTHS = range(8, 128, 8)
 
 
 class Domain(NamedTuple):
@@ -74,6 +78,9 @@ def transposing_order(root: Node, placement: Placement) -> tuple[int, ...] | Non
 
 
 class Body(Values):
+    # Whether the pieces of a cat may be read at one coordinate for all, without guards.
+    folds_cats = True
+
     def __init__(self, placement: Placement, domain: Domain, looped: bool = False) -> None:
         super().__init__(placement)
         self.domain = domain
@@ -133,6 +140,17 @@ class Body(Values):
                 result[store.buffer] = [buffer for buffer in offsets if offsets[buffer] == {store.offset}]
         return result
 
+    def _cat(self, node: Node, at: Shape, guards: Guards, dim: int) -> Term:
+        """Pieces that are made of the same elements, as RoPE's halves are, share the loads of those."""
+        if not (self.folds_cats and _has_twin_pieces(node, self.placement)):
+            return super()._cat(node, at, guards, dim)
+        width = node.inputs[0].shape[dim]
+        inner = replaced(at, dim, mod(at[dim], width))
+        result, *others = (self.value_at(piece, inner, guards) for piece in node.inputs)
+        for position, term in enumerate(others, 1):
+            result = self.select([self.is_nonnegative(at[dim] - position * width)], term, result)
+        return result
+
     def _follows_all_reads(self, store: Store) -> bool:
         # With one store, no thread writes before all that read the element are done with it.
         return self._has_last_pass_to_itself(store) if self.looped else len(self.stores) == 1
@@ -169,6 +187,28 @@ class Body(Values):
             results = [peak, terms.make("sum", [terms.pointwise("exp_below", [x, peak], x.dtype)], x.dtype)]
         for value, term in zip(root.outputs, results):
             self._store(value, _coordinates(value, [(self._row, kept)]), term)
+
+
+def _has_twin_pieces(cat: Node, placement: Placement) -> bool:
+    """Whether its pieces are a few vectors wide, and elementwise work on the same values."""
+    first, *others = cat.inputs
+    if first.shape[cat.params["dim"]] not in _FOLDED_WIDTHS or any(x.shape != first.shape for x in others):
+        return False
+    return all(_operands(x, placement) == _operands(first, placement) for x in others)
+
+
+def _operands(value: Value, placement: Placement) -> set[Value]:
+    """Where the elementwise work that makes a value starts, except for constants."""
+    seen, pending, found = set(), [value], set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if value.node and value not in placement.buffers and value.node.prim.kind is Kind.POINTWISE:
+            pending += value.node.inputs
+        elif P.constant_value(value) is None:
+            found.add(value)
+    return found
 
 
 def _coordinates(value: Value, parts: Sequence[tuple[Size, Sequence[int]]]) -> Shape:

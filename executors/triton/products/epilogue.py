@@ -25,6 +25,7 @@ class ProductBody(Body):
 
     # Whether each element that is at hand is read only by the thread that has it.
     is_local = True
+    folds_cats = False  # A guard is what proves that a read stays within the tile.
 
     def finish(self, node: Node, at: Shape, sums: Term) -> None:
         for addend in node.inputs[2:] if node.prim is P.matmul else ():

@@ -1,4 +1,4 @@
-"""The kernels that reduce the pieces of a cat also write them into their slices."""
+"""The pieces of a cat are read once: their reductions write their slices, and twins share their loads."""
 
 import pytest
 import torch
@@ -167,3 +167,15 @@ def test_the_next_executor_finishes_a_join_whose_last_launch_fails(triton, passe
     with pytest.warns(UserWarning, match="injected"):
         triton.check(function, *(triton.randn(6, width, grad=False) for width in widths), strict=False)
     assert launches_of_joins(passes[-1]) == [len(set(widths))]
+
+
+def test_the_halves_of_rope_share_their_loads(triton, passes):
+    """The slice and the pad shift the coordinates, and take some out of range."""
+
+    def function(x, cos, sin):
+        return F.pad(rotated(x, cos, sin)[..., 3:], (2, 1))
+
+    operands = [triton.randn(*shape, grad=False) for shape in [(3, 5, 48), (5, 24), (5, 24)]]
+    triton.check(function, *operands)
+    (kernel,) = passes[-1].regions
+    assert kernel.source.count("tl.load(") == 4
