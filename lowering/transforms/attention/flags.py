@@ -13,7 +13,14 @@ from fusionbackend.lowering.symbolic.arithmetic import ceil_div, maximum, power_
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
 from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.attention.hiding import all_of
-from fusionbackend.lowering.transforms.attention.masks import MaskProof, laid_out, prove_mask
+from fusionbackend.lowering.transforms.attention.masks import (
+    MERE_SHIFT,
+    Element,
+    MaskProof,
+    laid_out,
+    prove_mask,
+    shows_a_prefix,
+)
 
 # What a check may not compute: it would be slow, or would draw other numbers than the program.
 _NOT_IN_CHECKS = (
@@ -65,6 +72,8 @@ class Flagger:
             stand_in = P.full(self._builder, 1, TensorType(q.shape[:1], torch.int32, q.device))
             if not self._is_taken(operands + [stand_in] * len(extras), params):
                 return None
+        if results := _on_prefixes(operands, proof, params):
+            return results
         lengths = self._key_lengths(proof, key[1])
         return None if lengths is None else self._builder.apply(P.attention, operands + lengths, params)
 
@@ -96,20 +105,54 @@ class Flagger:
         elements = [element for element, _ in proof.key_flags] + proof.segments
         if elements and (not self._context.may_assume or any(self.is_costly(x.value) for x in elements)):
             return None
-        by_key = (laid_out(x.value, x.at, proof.axes[::3], shape[::3]) for x in elements)
-        tables = [table for table in by_key if table]
-        if len(tables) < len(elements):
+        if (tables := _by_key(elements, proof, shape[::3])) is None:
             return None
         for segments in tables[len(proof.key_flags) :]:
             assume_none("mask", P.ne(segments, P.narrow(segments, 1, 0, 1)))
         if not proof.key_flags:
             return []
-        shown = all_of([x if expected else ~x for x, (_, expected) in zip(tables, proof.key_flags)])
+        shown = _shown(tables, proof)
         lengths = P.sum(P.convert(shown, torch.int64), dims=(1,))
         # What eager gives for a query that sees no key depends on its kernel, so that is left to it.
         shortest = maximum(shape[2] - proof.window + 1, 1) if proof.window else 1
         assume_none("mask", P.ne(shown, P.lt(P.positions(shown, 1), lengths)) | P.lt(lengths, shortest))
         return [P.reshape(P.convert(lengths, torch.int32), shape=shape[:1])]
+
+
+def _by_key(elements: list[Element], proof: MaskProof, shape: Shape) -> list[Value] | None:
+    """Each element as a tensor of `shape`, which is (batch, key), if views can give them all."""
+    tables = [table for x in elements if (table := laid_out(x.value, x.at, proof.axes[::3], shape))]
+    return tables if len(tables) == len(elements) else None
+
+
+def _shown(tables: list[Value], proof: MaskProof) -> Value:
+    return all_of([x if expected else ~x for x, (_, expected) in zip(tables, proof.key_flags)])
+
+
+def _on_prefixes(operands: list[Value], proof: MaskProof, params: dict[str, Any]) -> Sequence[Value] | None:
+    """Attention that needs no check, since its mask shows a prefix of the keys whatever the data.
+
+    No kernel is given an empty prefix. Eager then gives zeros if the mask hides with -inf, and attends to
+    all keys if it only shifts their scores. For other numbers that depends on its kernel.
+    """
+    q, k, _ = operands
+    # For more queries, clearing the result would cost more than the check does.
+    gives_zeros = proof.fill == -torch.inf and q.shape[2] == 1
+    if not (gives_zeros or proof.fill >= -MERE_SHIFT) or params["kernel"] == WRITTEN_OUT:
+        return None
+    if proof.causal or proof.segments or not proof.key_flags:
+        return None
+    if not all(shows_a_prefix(*flag, proof.axes[3]) for flag in proof.key_flags):
+        return None
+    if (tables := _by_key([x for x, _ in proof.key_flags], proof, (q.shape[0], k.shape[2]))) is None:
+        return None
+    counts = P.reshape(P.sum(P.convert(_shown(tables, proof), torch.int64), dims=(1,)), shape=q.shape[:1])
+    is_blind = P.eq(counts, 0)
+    lengths = P.convert(P.where(is_blind, P.full_like(counts, k.shape[2]), counts), torch.int32)
+    out, *state = q.builder.apply(P.attention, [*operands, lengths], params)
+    if gives_zeros:
+        out = P.where(P.reshape(is_blind, shape=(q.shape[0], 1, 1, 1)), P.full_like(out, 0), out)
+    return [out, *state]
 
 
 def _documents(segments: Value) -> tuple[list[Value], list[Value]]:

@@ -21,6 +21,8 @@ from fusionbackend.lowering.transforms.attention.regions import coordinates_in, 
 HIDDEN = -60000.0
 # Float32 scores this large are 64 apart, so no softmax that means anything has them.
 _BEYOND_ANY_SCORE = -(2.0**29)
+# In float32, adding a number up to this size changes a softmax by less than low precision rounds it.
+MERE_SHIFT = 2.0**16
 _DEEPEST = 60
 
 
@@ -183,6 +185,8 @@ class MaskProof:
     key_flags: list[tuple[Element, bool]]
     # Likewise; a query sees the keys whose element equals that of its own position.
     segments: list[Element]
+    # The bias of a hidden key.
+    fill: float
 
 
 def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
@@ -193,7 +197,7 @@ def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
         return None
     for form in known.forms():
         if form.held == 0 and (not form.conditions or form.otherwise <= level_of(bias)):
-            return _classify(form.conditions, axes, shape)
+            return _classify(form, axes, shape)
     return None
 
 
@@ -206,6 +210,19 @@ def shows_a_key_in_every_row(mask: Value) -> bool:
             if known == _constant(True):
                 return True
     return False
+
+
+def shows_a_prefix(flag: Element, expected: bool, key: Expr) -> bool:
+    """Whether it shows the keys up to some bound, as `arange(n) <= position` does for any position."""
+    node = flag.value.node
+    if node is None or node.prim not in (P.lt, P.le, P.gt, P.ge):
+        return False
+    lower, upper = (_Reader().value_at(operand, flag.at) for operand in node.inputs)
+    if (node.prim in (P.lt, P.le)) != expected:
+        lower, upper = upper, lower
+    if not (isinstance(lower, Expr) and isinstance(upper, Element)):
+        return False
+    return not any("k" in symbols_of(index) for index in (lower - key, *upper.at))
 
 
 def hiding_level(dtype: torch.dtype, origin: Origin | None = None) -> float:
@@ -227,10 +244,10 @@ def level_of(bias: Value) -> float:
     return hiding_level(bias.dtype, choice.origin if choice else None)
 
 
-def _classify(conditions: Sequence[_Condition], axes: tuple[Expr, ...], shape: Shape) -> MaskProof | None:
+def _classify(form: _Choice, axes: tuple[Expr, ...], shape: Shape) -> MaskProof | None:
     _, _, query, key = axes
-    proof = MaskProof(axes, False, None, [], [])
-    for condition in conditions:
+    proof = MaskProof(axes, False, None, [], [], form.otherwise)
+    for condition in form.conditions:
         if isinstance(condition, _Flag) and _is_of_keys(condition.element):
             proof.key_flags.append((condition.element, condition.expected))
         elif isinstance(condition, _Equal) and (segment := _segment(condition, query, key, shape)):

@@ -14,12 +14,9 @@ from fusionbackend.lowering.prims.scored import LARGEST_HEAD, TILE
 from fusionbackend.lowering.symbolic.sizes import Shape
 from fusionbackend.lowering.transforms.attention.grouping import grouped
 from fusionbackend.lowering.transforms.attention.hiding import Hiding, Unmasking, all_of
-from fusionbackend.lowering.transforms.attention.masks import shows_a_key_in_every_row
+from fusionbackend.lowering.transforms.attention.masks import MERE_SHIFT, shows_a_key_in_every_row
 from fusionbackend.lowering.transforms.attention.programs import cut_mask, cut_programs
 from fusionbackend.lowering.transforms.attention.regions import PairwiseRegion, first_along
-
-# In float32, adding a number up to this size changes a softmax by less than low precision rounds it.
-_MERE_SHIFT = 2.0**16
 
 
 class Attended(NamedTuple):
@@ -118,7 +115,7 @@ def _masked(
         return plain, visible, is_plain
     clear = first_along(clear, region.alike_along(clear))
     blind = P.eq(P.amax(P.convert(clear, torch.int32), dims=(3,)), 0)
-    is_shift = len(hiding.shown) == len(hiding.fills) == 1 and min(hiding.fills) >= -_MERE_SHIFT
+    is_shift = len(hiding.shown) == len(hiding.fills) == 1 and min(hiding.fills) >= -MERE_SHIFT
     if is_shift and not (needs_peak or hiding.biases):
         return plain, visible | blind, visible | blind
     return P.where(P.in_mixed_tiles(blind), exact, plain), visible | blind, is_plain & ~blind

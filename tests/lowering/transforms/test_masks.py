@@ -210,6 +210,79 @@ def test_an_encoder_gets_key_lengths_with_varying_sizes(native, attention_nodes)
     assert "general_forward" not in pass_names()
 
 
+def attend_to_some(shows, fill=None):
+    def attend(q, k, v, bound):
+        shown = shows(torch.arange(k.shape[2], device=k.device), bound.view(-1, 1, 1, 1))
+        mask = shown if fill is None else torch.where(shown, 0, fill).to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    return attend
+
+
+def check_each_bound(target, attend, dynamic=False):
+    """Among them are bounds that show no key, and ones beyond the last."""
+    # Eager's cuDNN backward can give NaN for one query without keys.
+    is_gpu = target.device == "cuda"
+    dtype, tolerance = (torch.float16, {"rtol": 0.02, "atol": 0.02}) if is_gpu else (torch.float32, None)
+    q, k, v = (target.randn(2, 2, length, 16, dtype=dtype, grad=not is_gpu) for length in (1, 24, 24))
+    compiled = target.compile(attend, dynamic=dynamic)
+    for bounds in ([5, 22], [0, 23], [-1, 1], [24, -9], [2**63 - 1, -(2**63)]):
+        target.check(attend, q, k, v, target.tensor(bounds), compiled=compiled, tolerance=tolerance)
+
+
+PREFIXES = {
+    "le": lambda key, bound: key <= bound,
+    "shifted": lambda key, bound: bound > key + 2,
+    "negated": lambda key, bound: ~(key >= bound),
+    "two bounds": lambda key, bound: (key <= bound) & (key < bound.flip(0)),
+}
+
+
+@pytest.mark.parametrize(("prefix", "dynamic"), [*((name, False) for name in PREFIXES), ("le", True)])
+def test_keys_up_to_a_position_need_no_check(native, attention_nodes, prefix, dynamic):
+    check_each_bound(native, attend_to_some(PREFIXES[prefix]), dynamic)
+    assert set(pass_names()) <= {"forward", "backward"}
+    assert ["key_lengths" in node.params["extras"] for node in attention_nodes] == [True]
+
+
+def test_an_empty_prefix_that_only_shifts_the_scores_shows_every_key(native):
+    """So does a boolean mask where eager picks cuDNN. The shift rounds eager's scores to 1/128."""
+    attend = attend_to_some(PREFIXES["le"], fill=-65504.0)
+    q, k, v = (native.randn(2, 2, length, 16, dtype=torch.float16, grad=False) for length in (3, 24, 24))
+    compiled = native.compile(attend)
+    native.check_accuracy(attend, q, k, v, native.tensor([-1, 7]), compiled=compiled)
+    assert pass_names() == ["forward"]
+
+
+@pytest.mark.parametrize(
+    ("shows", "fill"),
+    [
+        (lambda key, bound: key >= bound, None),
+        (lambda key, bound: 9 - key <= bound, None),
+        (lambda key, bound: key <= bound + key % 2 * 4, None),
+        (PREFIXES["le"], torch.finfo(torch.float32).min),
+    ],
+    ids=["a suffix", "counted back", "a bound for each key", "a number that absorbs scores"],
+)
+def test_other_comparisons_with_a_position_are_checked(cpu, shows, fill):
+    check_each_bound(cpu, attend_to_some(shows, fill))
+    assert {"mask_check", "general_forward"} <= set(pass_names())
+
+
+def test_a_token_for_a_static_cache_needs_no_check(native, attention_nodes):
+    model, ids = model_of(native, num_key_value_heads=2), native.randint(0, 50, 2, 8)
+    runs = []
+    with torch.no_grad():
+        for call in (native.compile(model), model):
+            cache = transformers.StaticCache(model.config, max_cache_len=8)
+            model(input_ids=ids[:, :5], past_key_values=cache)
+            runs.append([call(input_ids=x, past_key_values=cache).logits for x in ids[:, 5:].split(1, 1)])
+    got, want = (torch.cat(logits).float() for logits in runs)
+    assert (got - want).norm() <= (0.02 if ids.is_cuda else 1e-5) * want.norm()
+    assert pass_names() == ["forward"]
+    assert ["key_lengths" in node.params["extras"] for node in attention_nodes] == [True, True]
+
+
 def test_heads_repeated_in_another_order_are_not_grouped(cpu, attention_nodes):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1))
