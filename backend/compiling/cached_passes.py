@@ -51,7 +51,11 @@ class CachedPass:
         return self._observable(self.plan.load(self.rescue), result_count)
 
     def load(
-        self, foreign_inputs: Collection[int], result_count: int, leader: Replayer | None = None
+        self,
+        foreign_inputs: Collection[int],
+        result_count: int,
+        leader: Replayer | None = None,
+        write_count: int = 0,
     ) -> tuple[PassFunction, Replayer | None]:
         """The function, and what replays its CUDA graphs if it may have any."""
         cudagraphs = self.compilation.options.cudagraphs
@@ -60,7 +64,7 @@ class CachedPass:
         if cudagraphs == "off" or self.plan.gpu is None or self.plan.found:
             return self.load_plainly(result_count), None
         settings = (cudagraphs == "on", self.report, self._note, leader, foreign_inputs, result_count)
-        replayer = Replayer(self.plan, self.rescue, *settings)
+        replayer = Replayer(self.plan, self.rescue, *settings, write_count)
         return self._observable(replayer.run, result_count), replayer
 
     def _observable(self, plain: PassFunction, result_count: int | None) -> PassFunction:

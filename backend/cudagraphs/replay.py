@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import statistics
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from fusionbackend.cudagraphs import pools
 from fusionbackend.cudagraphs.homes import Homes
 from fusionbackend.cudagraphs.parts import Part, cut, peak_and_rest, size_in_bytes
 from fusionbackend.cudagraphs.recordings import PartFunctions, Recordings
+from fusionbackend.cudagraphs.staging import MovingInputs
 from fusionbackend.debugging import labels
+from fusionbackend.executors.runtime.copies import copy_together
 from fusionbackend.executors.runtime.plan import (
     PassFunction,
     Plan,
@@ -25,15 +26,12 @@ from fusionbackend.executors.runtime.plan import (
 )
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.symbolic.sizes import evaluate
-from fusionbackend.lowering.symbolic.strides import is_dense
 from fusionbackend.reporting.records import PassReport
 
 # The host needs about 25 microseconds for a launch, and has Dynamo and autograd to serve too.
 _HOST_PICOSECONDS = 60_000_000
 _FEWEST_LAUNCHES = 16
 _MOST_SIZES = 8
-# An input up to this size is copied into the pool, since a new batch has a new address.
-_LARGEST_STAGED_BYTES = 1 << 20
 
 Sizes = tuple[int, ...]
 
@@ -51,8 +49,12 @@ class Replayer:
         leader: Replayer | None,
         foreign_inputs: Collection[int],
         result_count: int,
+        write_count: int,
     ) -> None:
-        """`foreign_inputs` are the caller's, and only read. The first `result_count` outputs leave us."""
+        """`foreign_inputs` are the caller's, and only read. The first `result_count` outputs leave us.
+
+        The last `write_count` of those are new values of inputs, which nobody keeps.
+        """
         assert plan.gpu
         self._plan = plan
         self._device = plan.gpu.index
@@ -67,12 +69,13 @@ class Replayer:
         self._leader = leader
         self._foreign_inputs = foreign_inputs
         self._result_count = result_count
+        handed = plan.outputs[: result_count - write_count]
+        self._kept_by_caller = [i for i, (_, buffer) in enumerate(handed) if buffer not in plan.inputs]
         self._recordings: dict[Sizes, list[Recordings]] = {}
         self._recent: deque[Sizes] = deque(maxlen=4 * _MOST_SIZES)
         # For each set of sizes, the bytes that forward leaves in the arena.
         self._left: dict[Sizes, int] = {}
-        self._staged: list[int] | None = None
-        self._unmoved: dict[int, int] = {}
+        self._moving: MovingInputs | None = None
         self._broken: str | None = None
         self._lock = threading.RLock()
         self.run = in_clean_state(self._run, plan.gpu)
@@ -100,18 +103,19 @@ class Replayer:
         if not self._always and self._launches < _FEWEST_LAUNCHES:
             return "it has too few launches to gain"
         self._recent.append(sizes)
+        counts = Counter(self._recent) if sizes else {sizes: 1}
         # Calls with graphs and calls without cannot share memory, so `auto` decides for all sizes at once.
-        is_ragged = not self._always and len(set(self._recent)) > _MOST_SIZES
-        if sizes and (self._recent.count(sizes) < 3 or is_ragged):
+        is_ragged = not self._always and len(counts) > _MOST_SIZES
+        if sizes and (counts[sizes] < 3 or is_ragged):
             return "its sizes have not recurred"
-        if not self._always and self._usual_time(sizes) > self._launches * _HOST_PICOSECONDS:
+        if not self._always and self._usual_time(counts) > self._launches * _HOST_PICOSECONDS:
             return "the host keeps ahead of the GPU"
         if len(self._recordings) == _MOST_SIZES:
             return f"{_MOST_SIZES} other sets of sizes have graphs already"
         return None
 
-    def _usual_time(self, sizes: Sizes) -> float:
-        return statistics.fmean(map(self._gpu_time, self._recent)) if sizes else self._gpu_time(sizes)
+    def _usual_time(self, counts: Mapping[Sizes, int]) -> float:
+        return sum(self._gpu_time(sizes) * count for sizes, count in counts.items()) / sum(counts.values())
 
     def _start(self, sizes: Sizes) -> str | None:
         if not pools.has_caching_allocator():
@@ -196,35 +200,22 @@ class Replayer:
             self._homes.note_gradients(outputs)
             return outputs
         # Users collect losses, and each one that stayed in the pool would move the next step's results.
-        for position, result in enumerate(outputs[: self._result_count]):
-            if result.numel() == 1 and self._plan.outputs[position][1] not in self._plan.inputs:
-                outputs[position] = result.clone()
+        for position in self._kept_by_caller:
+            if outputs[position].numel() == 1:
+                outputs[position] = outputs[position].clone()
         return outputs
 
     def _stage(self, arguments: list[Any], buffers: dict[str, Any], pool: pools.Source) -> dict[str, Any]:
-        """Replace the small inputs that may move by copies, and return them."""
-        if self._staged is None:
-            small = [i for i in self._foreign_inputs if self._may_move(i, arguments[i])]
-            # A leaf that gets a gradient is most likely a weight, so it is copied only once it has moved.
-            leaves = (i for i in small if arguments[i].requires_grad and arguments[i].is_leaf)
-            self._unmoved = {i: arguments[i].data_ptr() for i in leaves}
-            self._staged = small
-        self._unmoved = {i: at for i, at in self._unmoved.items() if arguments[i].data_ptr() == at}
-        originals = {self._plan.inputs[i]: arguments[i] for i in self._staged if i not in self._unmoved}
+        """Replace the small inputs that move by copies, and return them."""
+        if self._moving is None:
+            self._moving = MovingInputs(self._plan, self._foreign_inputs, arguments)
+        originals = {self._plan.inputs[i]: arguments[i] for i in self._moving.positions(arguments)}
         if originals:
             sources = list(originals.values())
             copies = pool.call_if_room(_empty_like_each, sources)
-            torch_internals.copy_each(copies, sources)
+            copy_together(zip(copies, sources))
             buffers.update(zip(originals, copies))
         return originals
-
-    def _may_move(self, position: int, tensor: torch.Tensor) -> bool:
-        # A copy has the planned strides only if those leave no gaps, whatever the sizes.
-        planned = self._plan.buffers.get(self._plan.inputs[position])
-        if planned is None or not is_dense(planned.shape, planned.strides):
-            return False
-        is_small = tensor.device == self._plan.gpu and tensor.nbytes <= _LARGEST_STAGED_BYTES
-        return is_small and not isinstance(tensor, torch.nn.Parameter)
 
 
 def _empty_like_each(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -8,19 +8,23 @@ import torch
 
 from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.errors import FusionBackendError
-from fusionbackend.lowering.frontend.subgraph import Output, WriteBack
+from fusionbackend.executors.runtime.copies import copy_together
+from fusionbackend.lowering.frontend.subgraph import Lowered, Output
 from fusionbackend.lowering.ir import Origin
 from fusionbackend.lowering.recording.records import AtenCall
 from fusionbackend.lowering.symbolic.sizes import Expr, evaluate
 from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.reporting.records import SubgraphReport
+from fusionbackend.runtime.autograd import with_history_of
 from fusionbackend.runtime.compiled_program import Source
-from fusionbackend.runtime.expectations import InputCheck
-from fusionbackend.runtime.speculation import chooser_for
-from fusionbackend.runtime.stand_ins import with_history_of
+from fusionbackend.runtime.expectations import InputCheck, picker
+from fusionbackend.runtime.forward import chooser_for
 from fusionbackend.runtime.summaries import forget_summaries
 from fusionbackend.splitter import Fallback, Subgraph
+
+# Up to this size, a copy takes about as long as its launch.
+_SMALL_BYTES = 1 << 20
 
 
 class CompiledSubgraph:
@@ -39,9 +43,8 @@ class CompiledSubgraph:
         self._compilation = compilation
         self._report = report
         self._inputs = InputCheck(lowered)
-        self._written = [write.input for write in lowered.write_backs]
-        self._new_values = [write.result for write in lowered.write_backs]
-        self._changes_versions = all(write.changes_version for write in lowered.write_backs)
+        self._write_back = _WriteBacks(lowered)
+        self._with_history = [(i, x.history) for i, x in enumerate(lowered.outputs) if x.history is not None]
         self._found, self._found_order = subgraph.found, lowered.program.found_symbols
         # Set once foreign code has returned what its fake kernel does not.
         self._is_misled = False
@@ -83,20 +86,9 @@ class CompiledSubgraph:
             _with_views(output, (args if output.is_input else results)[output.position], sizes, views)
             for output in lowered.outputs
         ]
-        for position, output in enumerate(lowered.outputs):
-            if output.history is not None:
-                outputs[position] = with_history_of(results[output.history], outputs[position])
+        for position, history in self._with_history:
+            outputs[position] = with_history_of(results[history], outputs[position])
         return [*outputs, *map(sizes.__getitem__, self._found)]
-
-    def _write_back(self, args: Sequence[Any], results: Sequence[Any]) -> None:
-        targets = list(map(args.__getitem__, self._written))
-        new_values = list(map(results.__getitem__, self._new_values))
-        # An optimizer's kernels have written thousands of tensors in place.
-        if self._changes_versions and all(map(operator.is_, targets, new_values)):
-            torch.autograd.graph.increment_version(targets)
-            return
-        for write, target, new in zip(self._lowered.write_backs, targets, new_values):
-            _write_back(write, target, new)
 
     def _fall_back(self, cause: Unsupported, args: Sequence[Any]) -> Any:
         self._report.eager_calls += 1
@@ -104,17 +96,40 @@ class CompiledSubgraph:
         return self._eager()(*args)
 
 
-def _write_back(write: WriteBack, target: torch.Tensor, new: torch.Tensor) -> None:
-    if not write.changes_version:
-        forget_summaries(target)
-    is_in_place = new is target or (
-        not new.requires_grad and new.data_ptr() == target.data_ptr() and new.numel()
-    )
-    if not is_in_place:
-        with torch.set_grad_enabled(write.with_grad):
-            (target if write.changes_version else target.data).copy_(new)
-    elif write.changes_version:
-        torch.autograd.graph.increment_version(target)
+class _WriteBacks:
+    """Gives the inputs that a call has written to their new values and versions."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        writes = self._writes = lowered.write_backs
+        self._targets = picker([write.input for write in writes])
+        self._new_values = picker([write.result for write in writes])
+        self._changes_versions = all(write.changes_version for write in writes)
+        self._is_small = [lowered.program.inputs[x.input].likely_bytes <= _SMALL_BYTES for x in writes]
+
+    def __call__(self, args: Sequence[Any], results: Sequence[Any]) -> None:
+        targets, new_values = self._targets(args), self._new_values(results)
+        # An optimizer's kernels have written thousands of tensors in place.
+        if self._changes_versions and all(map(operator.is_, targets, new_values)):
+            torch.autograd.graph.increment_version(targets)
+            return
+        changed, pairs = [], []
+        for write, is_small, target, new in zip(self._writes, self._is_small, targets, new_values):
+            if not write.changes_version:
+                forget_summaries(target)
+            if new is target or (
+                not new.requires_grad and new.data_ptr() == target.data_ptr() and new.numel()
+            ):
+                if write.changes_version:
+                    changed.append(target)
+            elif is_small and write.changes_version and not (new.requires_grad or target.requires_grad):
+                pairs.append((target, new))
+            else:
+                with torch.set_grad_enabled(write.with_grad):
+                    (target if write.changes_version else target.data).copy_(new)
+        if pairs:
+            copy_together(pairs)
+        if changed:
+            torch.autograd.graph.increment_version(changed)
 
 
 def _with_views(

@@ -147,7 +147,7 @@ class CompiledProgram:
         self._saved_strides = compiled.plan.output_strides[result_count:]
         written = {write.input for write in lowered.write_backs}
         read_only = [position for position in range(len(compiled.plan.inputs)) if position not in written]
-        self._forward, self._replayer = compiled.load(read_only, result_count)
+        self._forward, self._replayer = compiled.load(read_only, result_count, write_count=len(written))
         self.check = self._compile_check(
             summary.check, "", source.border.input_strides, lambda: self._derived().check
         )

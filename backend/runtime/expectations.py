@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,13 @@ from fusionbackend.lowering.ir import TensorType
 from fusionbackend.lowering.symbolic.sizes import Shape, evaluate_shape, hint
 from fusionbackend.lowering.symbolic.strides import extent, same_layout, with_strides
 from fusionbackend.lowering.unsupported import Reason, Unsupported
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that gives the items at these positions, in one call."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _has_type(tensor: Any, type: TensorType, sizes: Mapping[str, int]) -> bool:
@@ -35,6 +43,7 @@ class InputCheck:
         self._metas = metas = lowered.inputs
         is_fixed = [all(isinstance(size, int) for size in (*x.type.shape, *x.strides)) for x in metas]
         self._fixed = [position for position, fixed in enumerate(is_fixed) if fixed]
+        self._pick_fixed = picker(self._fixed)
         self._symbolic = [position for position, fixed in enumerate(is_fixed) if not fixed]
         self._spans = [hint(extent(x.type.shape, x.strides)) * x.type.dtype.itemsize for x in metas]
         written = {write.input for write in lowered.write_backs}
@@ -51,7 +60,7 @@ class InputCheck:
             raise Unsupported(
                 "is called under forward-mode AD or a torch.func transform", Reason.GLOBAL_STATE
             )
-        fixed = list(map(arguments.__getitem__, self._fixed))
+        fixed = self._pick_fixed(arguments)
         is_familiar = self._are_as_before(*fixed)
         unchecked = self._symbolic if is_familiar else range(len(self._metas))
         fitted = {position: self._fitted(position, arguments[position], sizes) for position in unchecked}
@@ -79,7 +88,7 @@ class InputCheck:
 
         Addresses decide, since an alias from NumPy or DLPack has a storage of its own.
         """
-        spans = list(self._spans)
+        spans = list(self._spans) if unchecked else self._spans
         for position in unchecked:
             spans[position] = _span_bytes(arguments[position])
         starts = list(map(Tensor.data_ptr, arguments[: len(spans)]))
@@ -116,20 +125,21 @@ class SavedCheck:
         inputs: Sequence[int],
         symbols: Sequence[str],
     ) -> None:
-        self._types, self._strides, self._inputs, self._symbols = types, strides, inputs, symbols
+        self._types, self._strides, self._symbols = types, strides, symbols
         self._planned = [position for position, type in enumerate(types) if not type.opaque]
         self._opaque = [position for position, type in enumerate(types) if type.opaque]
+        self._pick_planned, self._pick_inputs = picker(self._planned), picker(inputs)
 
     def note(self, saved: Sequence[Any]) -> AsSaved:
         with torch_internals.autocast_disabled():
-            are_alike = torch_internals.likeness_test(list(map(saved.__getitem__, self._planned)))
+            are_alike = torch_internals.likeness_test(self._pick_planned(saved))
         strides = [None if x is None else x.stride() for x in map(saved.__getitem__, self._opaque)]
         return AsSaved(are_alike, self._addresses(saved), strides)
 
     def fit(self, saved: list[Any], before: AsSaved, sizes: Sequence[int]) -> None:
         """Give the tensors their strides back, or raise if backward cannot read them."""
         with torch_internals.autocast_disabled():
-            are_alike = before.are_alike(*map(saved.__getitem__, self._planned))
+            are_alike = before.are_alike(*self._pick_planned(saved))
         if not (are_alike and self._addresses(saved) == before.input_addresses):
             named = dict(zip(self._symbols, sizes))
             for position in self._planned:
@@ -139,7 +149,7 @@ class SavedCheck:
                 saved[position] = with_strides(saved[position], strides)
 
     def _addresses(self, saved: Sequence[Any]) -> list[int]:
-        return list(map(Tensor.data_ptr, map(saved.__getitem__, self._inputs)))
+        return list(map(Tensor.data_ptr, self._pick_inputs(saved)))
 
     def _fitted(self, position: int, tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
         type = self._types[position]

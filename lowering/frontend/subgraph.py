@@ -48,6 +48,7 @@ class Lowered:
     # The strides that eager gives each of the program's results.
     result_strides: list[Shape]
     outputs: list[Output]
+    # Their new values are the last results.
     write_backs: list[WriteBack]
     # A backward under `create_graph` holds values that were not saved. A rewrite must not make those matter.
     is_backward: bool = False

@@ -308,6 +308,26 @@ def test_writes_to_inputs_happen_at_each_replay():
     assert counts()[0][1]
 
 
+def test_counters_that_are_written_back_cost_no_copy_each():
+    def step(cache, counts, key):
+        for row, count in zip(cache, counts):
+            position = count + torch.arange(1, device="cuda")
+            count.add_(1)
+            row.index_copy_(0, position, key * 2)
+
+    cache = [torch.zeros(16, device="cuda") for _ in range(8)]
+    counts = [torch.zeros((), dtype=torch.int64, device="cuda") for _ in cache]
+    compiled, key = GPU.compile(step, cudagraphs="on"), torch.ones(1, device="cuda")
+    for _ in range(8):
+        compiled(cache, counts, key)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        compiled(cache, counts, key)
+        torch.cuda.synchronize()
+    assert torch.stack(cache).tolist() == [[2] * 9 + [0] * 7] * 8
+    assert passes()[0].graph_replays
+    assert not [event.name for event in profiler.events() if "Memcpy" in event.name]
+
+
 def test_inside_a_graph_that_the_caller_captures():
     twins, x, graph = Twins(), batch(), torch.cuda.CUDAGraph()
     with torch.no_grad():

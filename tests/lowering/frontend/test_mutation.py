@@ -4,6 +4,8 @@ import pytest
 import torch
 from harness import peak_bytes
 
+from fusionbackend.lowering import torch_internals
+
 
 def write_through_views(x, y):
     z = x * 2
@@ -172,6 +174,26 @@ def test_a_static_cache_is_updated_in_place(triton, executors):
     assert peak_bytes(lambda: compiled(cache, position, key), triton.device) < cache.nbytes / 8
     assert torch.equal(cache[:, :, 7:8], key)
     assert cache._version > version
+
+
+def test_small_new_values_of_one_dtype_are_copied_back_together(native, monkeypatch):
+    def swap(a, b, c, d):
+        for x, y in ((a, b), (c, d)):
+            old = x.clone()
+            x.copy_(y.flip(0))
+            y.copy_(old.flip(0))
+        return torch.cat([a + b, c + d])
+
+    def tensors():
+        return [native.tensor(x) for x in ([1, 2], [3, 4], [5.0, 6.0], [7.0, 8.0])]
+
+    compiled, given, groups = native.compile(swap, executors="torch"), tensors(), []
+    native.check(swap, *tensors(), compiled=compiled)
+    copy_each = torch_internals.copy_each
+    monkeypatch.setattr(torch_internals, "copy_each", lambda *x: groups.append(x[0]) or copy_each(*x))
+    compiled(*given)
+    assert [len(group) for group in groups] == [2, 2]
+    assert all(x._version for x in given)
 
 
 def test_elementwise_writes_need_no_second_tensor(triton):
