@@ -19,9 +19,11 @@ from fusionbackend.compiling.cache import source_files
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"backend": "", "splitter": "splitter", "lowering": "lowering", "executors": "executors"}
-# What a folder may import besides itself and the single files that lie next to it.
+TORCH_INTERNALS = "lowering/torch_internals"
+# What a folder may import besides itself, torch's internals and the single files that lie next to it.
 MAY_IMPORT = {
     "lowering": [],
+    TORCH_INTERNALS: [],
     "lowering/symbolic": [],
     "lowering/ir": ["lowering/symbolic"],
     "lowering/prims": ["lowering/symbolic", "lowering/ir"],
@@ -81,7 +83,7 @@ def files_imported_by(path):
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_import_rules(folder):
-    allowed = [folder, *MAY_IMPORT[folder]]
+    allowed = [folder, TORCH_INTERNALS, *MAY_IMPORT[folder]]
     for path in (each for each in SOURCES.values() if each.is_relative_to(folder)):
         for other in files_imported_by(path):
             shared = other.parent == Path(folder).parent and other.name != "__init__.py"
@@ -102,7 +104,7 @@ def test_no_files_or_folders_import_each_other_in_a_circle():
         assert set(order) == set(graph)
 
 
-def test_private_torch_api_stays_in_one_file():
+def test_private_torch_api_stays_in_one_folder():
     for path in SOURCES.values():
         attributes = (ast.unparse(x) for x in ast.walk(tree_of(path)) if isinstance(x, ast.Attribute))
         for name in (*imports_in(tree_of(path)), *attributes):
@@ -110,7 +112,7 @@ def test_private_torch_api_stays_in_one_file():
             is_setting = "torch._functorch.config.activation_memory_budget".startswith(name)
             assert is_setting or not re.match(r"torch\._(inductor|functorch)", name), f"{path} uses {name}"
             if re.match(r"torch(\.\w+)*\._[a-zA-Z]", name) and not name.startswith("torch.ops."):
-                assert path.name == "torch_internals.py", f"{path} uses {name}"
+                assert path.is_relative_to(TORCH_INTERNALS), f"{path} uses {name}"
 
 
 def test_folders_stay_small():
