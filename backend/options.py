@@ -53,9 +53,13 @@ def _automatic_flag(value: Any) -> str:
     return word if word == "auto" else "on" if _FLAGS[word] else "off"
 
 
-def _words(value: Any) -> list[str]:
+def _items(value: Any) -> list[str]:
     items = value if isinstance(value, list | tuple | set) else str(value).split(",")
-    return [word for item in items if (word := str(item).strip().lower())]
+    return [text for item in items if (text := str(item).strip())]
+
+
+def _words(value: Any) -> list[str]:
+    return [item.lower() for item in _items(value)]
 
 
 def _runner(value: Any) -> str:
@@ -75,8 +79,7 @@ def _recipe(value: Any) -> str | None:
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple | set) else str(value).split(",")
-    return tuple(sorted({name for item in items if (name := str(item).strip())}))
+    return tuple(sorted(set(_items(value))))
 
 
 def _ops(value: Any) -> frozenset[str]:
