@@ -115,10 +115,11 @@ class Kernel(Region):
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         """Schedule the kernel and write its source. It stores only the `needed` buffers."""
-        if edges := self._cuts(needed):
+        untiled = self._body(self.domain, needed)
+        if edges := self._cuts(untiled):
             self._generate_by_pieces(edges, needed)
             return
-        body, schedule = self._scheduled(needed, processors)
+        body, schedule = self._scheduled(untiled, needed, processors)
         if schedule.looped:
             body = self._body(body.domain, needed, looped=True)
         self.variant = functools.partial(write_kernel, self.name, body)
@@ -126,14 +127,10 @@ class Kernel(Region):
         self.generated = self.variant(schedule)
         self._overwritable = {} if schedule.strips else body.overwritable()
 
-    def _cuts(self, needed: Collection[Value]) -> list[int]:
+    def _cuts(self, body: Body) -> list[int]:
         is_plain = not self.fixed_domain and self.roots[0].prim is not P.scatter
         is_plain &= not any(member.matrix for member in self.members)
-        return (
-            tuning.cuts_of(self._body(self.domain, needed))
-            if is_plain and tuning.suits_pieces(self.domain)
-            else []
-        )
+        return tuning.cuts_of(body) if is_plain and tuning.suits_pieces(self.domain) else []
 
     def _generate_by_pieces(self, edges: Sequence[int], needed: Collection[Value]) -> None:
         domain = Domain(floor_div(self.domain.columns, edges[-1]), edges[-1])
@@ -149,13 +146,16 @@ class Kernel(Region):
 
     def as_member(self, needed: Collection[Value], processors: int, is_small: bool) -> Member | None:
         """Its source as a branch of a pack, if it can be one without running slower."""
-        body, own = self._scheduled(needed, processors)
-        if self._cuts(needed) or not (schedule := tuning.packed_schedule(body, own, is_small)):
+        untiled = self._body(self.domain, needed)
+        body, own = self._scheduled(untiled, needed, processors)
+        if self._cuts(untiled) or not (schedule := tuning.packed_schedule(body, own, is_small)):
             return None
         return Member(self._body(body.domain, needed, looped=True) if schedule.looped else body, schedule)
 
-    def _scheduled(self, needed: Collection[Value], processors: int) -> tuple[Body, tuning.Schedule]:
-        body = self._body(self.domain, needed)
+    def _scheduled(
+        self, body: Body, needed: Collection[Value], processors: int
+    ) -> tuple[Body, tuning.Schedule]:
+        """`body` is over the kernel's own domain. The one returned may be over a tiled domain."""
         matrix = next((member.matrix for member in self.members if member.matrix), None)
         if not self.fixed_domain and (tiled := matrix or tuning.elementwise_domain(body)) != self.domain:
             body = self._body(tiled, needed)
