@@ -17,7 +17,7 @@ from fusionbackend.lowering.autodiff.passes import Border, Passes
 from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
 from fusionbackend.lowering.autodiff.vjp import active_values, reaching
 from fusionbackend.lowering.frontend.subgraph import Lowered
-from fusionbackend.lowering.ir import Program
+from fusionbackend.lowering.ir import Node, Program
 from fusionbackend.lowering.ir.stages import Context, Float8Request, Stage, Watcher, run_stages
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
@@ -47,6 +47,8 @@ class Derivation:
     check: Check | None
     # What the stages have had to tell.
     rewrites: list[str]
+    # Why some matmuls keep their precision under the `fp8` switch.
+    float8_obstacles: dict[Node, str]
 
     @functools.cached_property
     def split(self) -> tuple[Program, MaskSummary | None]:
@@ -127,6 +129,7 @@ def derive(
     """With the `saved_numbers` of an earlier derivation of the subgraph, this one saves the same values."""
     fusers = [executor for executor in executors if executor.fuses]
     told: list[str] = []
+    obstacles: dict[Node, str] = {}
     context = Context(
         border.needs_gradient,
         may_assume,
@@ -138,6 +141,7 @@ def derive(
         may_bound=may_bound,
         tell=told.append,
         float8=float8,
+        note_float8_obstacle=obstacles.__setitem__,
     )
 
     opened = program = run_stages(transforms.OPENING, lowered.program, context, watch)
@@ -158,7 +162,7 @@ def derive(
     forward = run_stages(transforms.ON_FORWARD, passes.forward(), context, watch)
     if lowered.is_backward and any(node.prim is P.uninitialised for node in forward.nodes):
         raise Unsupported("a second derivative needs a value that forward does not save")
-    return Derivation(context, opened, passes, differentiable, *split_off_check(forward), told)
+    return Derivation(context, opened, passes, differentiable, *split_off_check(forward), told, obstacles)
 
 
 def _differentiate_bodies(

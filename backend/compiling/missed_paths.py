@@ -12,7 +12,6 @@ from fusionbackend.lowering.ir import Kind, Node, Origin, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import Uses
 from fusionbackend.lowering.ir.printer import format_origin
-from fusionbackend.lowering.transforms.float8.layers import obstacles_in
 from fusionbackend.lowering.transforms.heads.chunking import SMALLEST_BYTES
 from fusionbackend.lowering.transforms.rows.dims import PRODUCTS
 from fusionbackend.lowering.transforms.rows.skipping import Skipping
@@ -141,12 +140,10 @@ def _whole_logits(program: Program, derivation: Derivation, _: Sequence[Executor
 
 
 def _layers_without_float8(program: Program, derivation: Derivation, _: Sequence[Executor]) -> Iterator[Miss]:
-    if not (request := derivation.context.float8) or program is not derivation.forward:
+    if program is not derivation.forward:
         return
-    for node, why in obstacles_in(
-        derivation.opened, derivation.passes.border.needs_gradient, request
-    ).items():
-        if why and (remedy := remedies.matching(remedies.NO_FLOAT8, why)):
+    for node, why in derivation.float8_obstacles.items():
+        if remedy := remedies.matching(remedies.NO_FLOAT8, why):
             seconds = _GAIN_OF_FLOAT8 * likely_picoseconds(node) / 1e12
             yield Miss("fp8", node.origin, f"This layer does not run in FP8, since {why}.", remedy, seconds)
 

@@ -46,6 +46,8 @@ class Context:
     tell: Callable[[str], None] = lambda _: None
     # Set if large linear layers are to run in float8.
     float8: Float8Request | None = None
+    # Takes each matmul that then keeps its precision, and why it does.
+    note_float8_obstacle: Callable[[Node, str], None] = lambda *_: None
 
 
 class Stage(NamedTuple):

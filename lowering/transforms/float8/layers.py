@@ -40,6 +40,9 @@ def choose_layers(program: Program, context: Context) -> Program:
     obstacles = obstacles_in(program, context.needs_gradient, request)
     for line in _report(obstacles, request.recipe):
         context.tell(line)
+    for node, obstacle in obstacles.items():
+        if obstacle:
+            context.note_float8_obstacle(node, obstacle)
     chosen = {node for node, obstacle in obstacles.items() if obstacle is None}
 
     def rule(node: Node, operands: list[Value]) -> list[Value] | None:
