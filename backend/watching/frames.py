@@ -1,6 +1,7 @@
 """Records what Dynamo does with each function that it traces for this backend: breaks and recompiles."""
 
 import functools
+import linecache
 import re
 import threading
 import time
@@ -17,7 +18,7 @@ from fusionbackend.lowering.torch_internals import DynamoFrame
 from fusionbackend.options import read_options
 from fusionbackend.reporting import output
 from fusionbackend.reporting.records import BreakReport, FrameReport, Place, TraceReport
-from fusionbackend.splitter.origins import has_user_code, user_place
+from fusionbackend.splitter.origins import code_at, has_user_code, user_place
 from fusionbackend.watching import waits
 from fusionbackend.watching.profiling import profiler
 
@@ -26,6 +27,7 @@ _CAUSE = re.compile(r"^(.+)\n +Explanation: (.*)", re.MULTILINE)
 _HINT = re.compile(r"^ +Hint: (.*)", re.MULTILINE)
 _LIMIT = re.compile(r"Dynamo recompile limit exceeded|\w*recompile_limit reached")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_(\d+)")
+_GUARDED_LINE = re.compile(r"  # (.*)  # (.+?):(\d+) in \S+(?: \(HINT: .*)?$")
 _LONGEST_TEXT = 400
 
 
@@ -95,7 +97,11 @@ def _around(frame: DynamoFrame, trace: Callable[[], Any]) -> Any:
     old_guards, started = len(torch_internals.failed_guards(frame.code)), time.perf_counter()
     try:
         with waits.unwatched():
-            return trace()
+            traced = trace()
+        # For a break in a loop, torch 2.10 returns where later releases raise.
+        if report.breaks and torch_internals.is_left_to_eager(traced):
+            report.outcome = "skipped"
+        return traced
     except torch_internals.COMPILE_ERRORS as error:
         report.outcome = "limit" if _LIMIT.match(str(error)) else "skipped" if report.breaks else "failed"
         if report.outcome != "limit" or frame.is_strict or not (known and known.target):
@@ -113,7 +119,18 @@ def _guard_in(failure: str) -> tuple[str, Place]:
     """It reads "0/1: guard  # comment", and may be followed by a stack trace."""
     first, _, stack_trace = failure.partition("\n")
     guard = first.partition(": ")[2].partition("  # ")[0].strip()
-    return guard[:_LONGEST_TEXT] or "unknown", Place.at(*user_place(stack_trace))
+    return guard[:_LONGEST_TEXT] or "unknown", Place.at(*user_place(stack_trace or _frame_named_in(first)))
+
+
+def _frame_named_in(failure: str) -> str:
+    """Torch 2.10 gives no stack trace, only a line of code and the end of its file's path."""
+    if named := _GUARDED_LINE.search(failure):
+        code, ending, line = named.groups()
+        # Dynamo has read that code through `linecache`.
+        for file in list(linecache.cache):
+            if file.endswith(ending) and code_at(file, int(line)) == code:
+                return f'File "{file}", line {line}, in '
+    return ""
 
 
 def _record(frame: DynamoFrame, key: object, known: _Known | None, tracing: _Tracing) -> None:

@@ -45,6 +45,7 @@ from fusionbackend.lowering.torch_internals.dynamo import (
     guard_tensors_at_every_call,
     in_eager_for_now,
     inductor,
+    is_left_to_eager,
     nested_compiles_allowed,
     without_dynamo,
     without_recompile_limit,

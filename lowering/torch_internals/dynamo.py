@@ -108,6 +108,11 @@ def follow_dynamo(
     converter.__call__, tracer.log_graph_break = converted, logged
 
 
+def is_left_to_eager(traced: Any) -> bool:
+    """Whether the result of tracing a frame holds no code to run in its place."""
+    return traced.guarded_code is None
+
+
 def failed_guards(code: CodeType) -> list[str]:
     """Each new trace of a function adds one for each older trace, that which was used last first."""
     return torch._dynamo.utils.guard_failures.get(code, [])
