@@ -312,7 +312,8 @@ class Analysis:
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), describe)
         if node.target in torch_internals.ASSERTIONS:
-            return self._requirement(*args[:2])
+            condition = torch_internals.asserted_condition(node.target, args[0], kwargs.get("max"))
+            return self._requirement(condition, *args[1:2])
         target = node.target
         if torch_internals.is_flex_attention(target):
             target, args = WrittenOut.for_call(node, args, self._shared.has_kernel)

@@ -64,6 +64,7 @@ from fusionbackend.lowering.torch_internals.graph_nodes import (
     SET_GRAD_ENABLED,
     VMAP_CALLS,
     VMAP_SETUP,
+    asserted_condition,
     checkpoint_context,
     data_attribute,
     ends_data_assignment,

@@ -64,6 +64,13 @@ VMAP_CALLS = frozenset((VMAP_SETUP, "_vmap_increment_nesting", "_vmap_decrement_
 HARMLESS_CALLS = frozenset((VMAP_SETUP, "_record_function_enter_new", "_record_function_exit", "print"))
 
 
+def asserted_condition(target: Any, subject: Any, most: Any) -> Any:
+    """What one of `ASSERTIONS` states of its first argument. Only that for sizes takes a bound, `most`."""
+    if target is not torch._check_is_size:
+        return subject
+    return subject >= 0 if most is None else (subject >= 0) & (subject <= most)
+
+
 def real_object(value: Any) -> Any:
     """The object behind one that Dynamo has made a stand-in for."""
     return value.real_obj if type(value).__name__ == "FakeScriptObject" else value

@@ -93,6 +93,20 @@ def test_wrong_counts_are_an_error(native, counts):
         compiled(native.randn(4), native.tensor(counts))
 
 
+@pytest.mark.filterwarnings("ignore:_check_is_size will be removed")
+def test_a_number_that_is_checked_to_be_a_size_may_be_zero_but_not_out_of_bounds(cpu):
+    def function(x, counts):
+        torch._check_is_size(size := counts.sum().item(), max=3)
+        return x * size
+
+    compiled = cpu.compile(function)
+    for count in (0, 3):
+        cpu.check(function, cpu.randn(3), cpu.tensor([count, 0]), compiled=compiled)
+    for count in (-1, 4):
+        with pytest.raises(RuntimeError, match="Runtime assertion failed"):
+            compiled(cpu.randn(3), cpu.tensor([count, 0]))
+
+
 def test_a_checked_equality_still_is_checked(native):
     def function(x, keep):
         y = x[keep]
