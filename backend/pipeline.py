@@ -14,6 +14,7 @@ from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.fallbacks import subgraph_runner, whole_graph_by_inductor
 from fusionbackend.compiling.float8 import float8_request
 from fusionbackend.compiling.repeated_hooks import drop_repeated_hooks
+from fusionbackend.debugging.comparison import Checked
 from fusionbackend.debugging.float8 import Float8Emulation
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
@@ -27,7 +28,6 @@ from fusionbackend.options import Options, read_options
 from fusionbackend.reporting.progress import progress
 from fusionbackend.reporting.records import SubgraphReport
 from fusionbackend.runtime.boundary import CompiledSubgraph
-from fusionbackend.runtime.comparison import Checked
 from fusionbackend.splitter import Fallback, Split, Subgraph, origin_of, split_graph
 from fusionbackend.splitter.origins import code_at
 from fusionbackend.splitter.weight import heaviest, ops_in, work_of

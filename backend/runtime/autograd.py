@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from fusionbackend.lowering.unsupported import Unsupported
 from fusionbackend.runtime import accumulation
 from fusionbackend.runtime.backward import Backward, Backwards, EarlyCounts
 from fusionbackend.runtime.expectations import SavedCheck, picker
+from fusionbackend.runtime.stand_ins import stand_ins, without_derivative
 
 
 class _Arrangement(NamedTuple):
@@ -94,7 +95,7 @@ class Differentiable:
         """The results among `outputs`, with a gradient history. It empties the list."""
         # The caller may be under no_grad, and the subgraph turn gradients back on.
         with torch.enable_grad():
-            sources = _stand_ins(list(self._pick_sources(arguments)))
+            sources = stand_ins(list(self._pick_sources(arguments)))
             return FusedSubgraph.apply(self, (outputs, sources, early), *arguments)
 
     @torch_internals.without_dynamo
@@ -139,7 +140,7 @@ class Differentiable:
             return backward([*sources, *arguments])
         with torch.no_grad():
             gradients = self._compile(key)(arguments, None, {})
-        return _without_derivative(backward.detail, gradients, [*sources, *cotangents])
+        return without_derivative(backward.detail, gradients, [*sources, *cotangents])
 
     def _strides(self, key: _Key) -> dict[int, Shape]:
         return {i: each.strides(self._types[i].shape) for i, each in enumerate(key) if each}
@@ -170,60 +171,3 @@ class FusedSubgraph(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return (None, None, *ctx.owner.backward(ctx, cotangents), *[None] * len(ctx.sizes))
-
-
-class _StandIns(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        return tuple(x.new_empty_strided(x.shape, (0,) * x.dim()) for x in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return cotangents
-
-
-def _stand_ins(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Tensors that pass their gradients on to these, without keeping an activation's memory alive."""
-    inner = [position for position, tensor in enumerate(tensors) if not tensor.is_leaf]
-    if inner:
-        for position, stand_in in zip(inner, _StandIns.apply(*(tensors[position] for position in inner))):
-            tensors[position] = stand_in
-    return tensors
-
-
-class _WithHistory(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, history: torch.Tensor, memory: list[torch.Tensor]) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return memory[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return cotangent, None
-
-
-def with_history_of(history: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """An alias of `tensor` whose gradient goes to `history`."""
-    with torch.enable_grad():
-        return _WithHistory.apply(history, [tensor])
-
-
-class _NoDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, why: str, results: Sequence[torch.Tensor | None], *_: torch.Tensor
-    ) -> tuple[torch.Tensor | None, ...]:
-        ctx.why = why
-        return tuple(None if result is None else result.detach() for result in results)
-
-    @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor | None) -> NoReturn:
-        raise FusionBackendError(ctx.why)
-
-
-def _without_derivative(
-    why: str, results: Sequence[torch.Tensor | None], sources: Sequence[torch.Tensor]
-) -> list[torch.Tensor | None]:
-    """`results`, which depend on `sources` in a way that it is an error to differentiate."""
-    return list(_NoDerivative.apply(why, results, *sources))

@@ -16,10 +16,10 @@ from fusionbackend.lowering.symbolic.sizes import Expr, evaluate
 from fusionbackend.lowering.trees import map_leaves
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.reporting.records import SubgraphReport
-from fusionbackend.runtime.autograd import with_history_of
 from fusionbackend.runtime.compiled_program import Source
 from fusionbackend.runtime.expectations import InputCheck, picker
 from fusionbackend.runtime.forward import chooser_for
+from fusionbackend.runtime.stand_ins import with_history_of
 from fusionbackend.runtime.summaries import forget_summaries
 from fusionbackend.splitter import Fallback, Subgraph
 

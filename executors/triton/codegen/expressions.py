@@ -1,6 +1,7 @@
 """Prints terms as Triton statements, inside whatever loops a subclass gives them."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -44,6 +45,7 @@ def constant(value: float, dtype: torch.dtype) -> str:
     return f"tl.full([], {_number(value)}, {triton_type(dtype)})"
 
 
+@functools.cache
 def _overflow_limit(dtype: torch.dtype) -> float | None:
     """The largest float32 that eager casts to a finite number. None if this torch saturates instead."""
     top = torch.tensor([torch.finfo(dtype).max], device="cpu")

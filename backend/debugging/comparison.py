@@ -97,16 +97,14 @@ class Checked:
                 accuracy.compare(self.compiled, self.eager(), inputs, cotangents, self.emulation)
             )
         )
+        is_suspect = is_random or (worst and worst.is_fault)
         # Float8's rounding could hide a small fault in the results, but not in one region.
-        if not (
-            is_random
-            or (worst and worst.is_fault)
-            or (self.emulation and self._wrong_region(inputs, cotangents))
-        ):
+        region = self._wrong_region(inputs, cotangents) if is_suspect or self.emulation else None
+        if not (is_suspect or region):
             detail = f"at worst, {worst}{' with FP8 emulated' * bool(self.emulation)}"
             return CheckReport(name, "ok", detail if worst else "it has no results")
         try:
-            return self._narrowed(name, worst, inputs, cotangents)
+            return self._narrowed(name, worst, region, inputs, cotangents)
         except NotAsSource:
             if worst is None:
                 raise
@@ -122,12 +120,13 @@ class Checked:
         self,
         name: str,
         worst: accuracy.Difference | None,
+        region: Region | None,
         inputs: list[Any],
         cotangents: accuracy.Cotangents | None,
     ) -> CheckReport:
         # Eager draws other random numbers, so then only single regions and ops can be compared.
         inspector = self.inspector
-        region, values = self._wrong_region(inputs, cotangents), inspector.real_values(inputs)
+        values = inspector.real_values(inputs)
         suspects = inspector.nodes_of(region) if region else inspector.nodes
         alone = inspector.first_wrong_alone(suspects, values, cotangents is not None, self.quiet_backend)
         if not (worst or region or alone):
