@@ -14,7 +14,6 @@ from fusionbackend.compiling.compilation import Compilation
 from fusionbackend.compiling.fallbacks import subgraph_runner, whole_graph_by_inductor
 from fusionbackend.compiling.float8 import float8_request
 from fusionbackend.compiling.repeated_hooks import drop_repeated_hooks
-from fusionbackend.debugging.comparison import Checked
 from fusionbackend.debugging.float8 import Float8Emulation
 from fusionbackend.debugging.inspector import Inspector
 from fusionbackend.errors import FusionBackendError
@@ -33,6 +32,7 @@ from fusionbackend.splitter.origins import code_at
 from fusionbackend.splitter.weight import heaviest, ops_in, work_of
 from fusionbackend.watching import frames
 from fusionbackend.watching.calls import watched
+from fusionbackend.watching.comparison import Checked
 from fusionbackend.watching.waits import waits_in
 
 Runner = Callable[..., Any]
