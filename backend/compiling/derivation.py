@@ -78,7 +78,7 @@ class Derivation:
             for i in added
         ]
         stages = [
-            *[Stage("skip_rows", lambda *_: self.skipping(seeded).rewritten())] * is_listed,
+            *[Stage("skip_rows", lambda _, context: self.skipping(seeded).rewritten(context))] * is_listed,
             *transforms.ON_BACKWARD,
             *[Stage("add_to_earlier", lambda program, _: added_to(earlier, program))] * bool(added),
         ]

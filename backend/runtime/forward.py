@@ -10,6 +10,7 @@ import torch
 
 from fusionbackend.compiling.cached_passes import Derived, cached_pass
 from fusionbackend.errors import FusionBackendError
+from fusionbackend.executors import any_scores_attention
 from fusionbackend.lowering import torch_internals, transforms
 from fusionbackend.lowering.ir.stages import Context, Stage, run_stages
 from fusionbackend.lowering.transforms.rows.skipping import Skipping, unneeded_rows
@@ -62,9 +63,11 @@ class _SkippingForward:
         try:
             if not is_listed:
                 return Speculation(source)
-            stage = Stage("skip_rows", lambda *_: self._skipping.rewritten())
+            stage = Stage("skip_rows", lambda _, context: self._skipping.rewritten(context))
+            scores = functools.partial(any_scores_attention, source.compilation.executors)
+            context = Context(source.border.needs_gradient, scores_attention=scores)
             lowered = dataclasses.replace(
-                source.lowered, program=run_stages([stage], self._skipping.program, Context(), None)
+                source.lowered, program=run_stages([stage], self._skipping.program, context, None)
             )
             return Speculation(dataclasses.replace(source, lowered=lowered), "needed_")
         except (FusionBackendError, torch.OutOfMemoryError):

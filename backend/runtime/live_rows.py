@@ -46,7 +46,7 @@ class RowChoice:
         if counts:
             lengths = list(map(self._rounded_up, counts(), totals))
             gain = sum(share * (1 - n / total) for share, n, total in zip(facts.shares, lengths, totals))
-            self._misses = 0 if gain >= _LEAST_GAIN else self._misses + 1
+            self._misses = 0 if gain >= max(_LEAST_GAIN, facts.wait) else self._misses + 1
             self._pause = min(2 ** min(max(self._misses - _PATIENCE, 0), 8) - 1, _LONGEST_PAUSE)
             # One batch without padding is not worth a compilation.
             is_rare = self._misses <= _PATIENCE and self._is_compiled == [False, True] and not is_repeated

@@ -94,7 +94,7 @@ class TritonExecutor(Executor):
     def _multiplies_groups(self, node: Node) -> bool:
         if node.prim not in (P.grouped_matmul, P.grouped_outer):
             return False
-        # Where the user allows TF32, the library takes one product on tensor cores for our three.
+        # Where the user allows TF32, the library takes one product on tensor cores for our six.
         is_exact = node.output.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
         if not (is_exact or node.output.dtype in LOW_PRECISION):
             return False

@@ -5,6 +5,19 @@ import triton.language as tl
 
 # The interpreter runs no assembly, and cannot multiply matrices of bfloat16.
 _ON_GPU = tl.constexpr(not triton.knobs.runtime.interpret)
+# Replaces each of four results whose operand is too large for the series.
+_FAR_TANH = tl.constexpr(
+    "{ .reg .f32 a, t; .reg .pred far; abs.f32 a, $4;"
+    + "".join(f" abs.f32 t, ${i}; max.f32 a, a, t;" for i in (5, 6, 7))
+    + " setp.ge.f32 far, a, 0.55; @!far bra NEAR;"
+    + "".join(
+        f" abs.f32 a, ${i + 4}; setp.ge.f32 far, a, 0.55; mul.f32 t, a, 2.8853900817779268;"
+        " ex2.approx.ftz.f32 t, t; add.f32 t, t, 1.0; rcp.approx.ftz.f32 t, t; fma.rn.f32 t, t, -2.0, 1.0;"
+        f" @far copysign.f32 ${i}, ${i + 4}, t;"
+        for i in range(4)
+    )
+    + " NEAR: }"
+)
 
 
 @triton.jit
@@ -34,6 +47,15 @@ def softmax_step(peak: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.te
     gap = x - peak
     ratio = tl.exp(-tl.abs(gap))
     return tl.maximum(peak, x), tl.where(gap > 0, tl.fma(total, ratio, 1.0), total + ratio)
+
+
+@triton.jit
+def softmax_stride(peak: tl.tensor, total: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The same in fewer instructions, where each thread has one running sum for several float32 elements."""
+    own = x.reshape(peak.numel, x.numel // peak.numel, can_reorder=True)
+    higher = tl.maximum(peak, tl.max(own, 1))
+    added = tl.sum(exp2((own - higher[:, None]) * 1.4426950408889634), 1)
+    return higher, tl.fma(total, exp2((peak - higher) * 1.4426950408889634), added)
 
 
 @triton.jit
@@ -108,12 +130,17 @@ def quick_tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """As accurate as libdevice's, which branches for each element. The series is a minimax fit."""
+    """As accurate as libdevice's, which branches for each element. Here four neighbours branch together."""
     square = x * x
     series = tl.fma(tl.fma(square, 0.016437574, -0.0526718097), square, 0.13320725)
     near_zero = x * tl.fma(tl.fma(series, square, -0.333329466), square, 1.0)
-    size = quick_tanh(tl.abs(x))
-    return tl.where(tl.abs(x) < 0.55, near_zero, tl.where(x < 0, -size, size))
+    if _ON_GPU and x.numel % 4 == 0:
+        return tl.inline_asm_elementwise(
+            _FAR_TANH, "=f,=f,=f,=f,f,f,f,f,0,1,2,3", [x, near_zero], tl.float32, True, 4
+        )
+    else:
+        size = quick_tanh(tl.abs(x))
+        return tl.where(tl.abs(x) < 0.55, near_zero, tl.where(x < 0, -size, size))
 
 
 @triton.jit
@@ -128,11 +155,14 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot_onto(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Three products on tensor cores have the accuracy of one in float32."""
+def dot_onto(a: tl.tensor, b: tl.tensor, sums: tl.tensor, pieces: tl.constexpr = "tf32x3") -> tl.tensor:
+    """A few products of `pieces` on tensor cores have the accuracy of one in float32."""
     if not _ON_GPU:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, sums, input_precision="tf32x3") if a.dtype == tl.float32 else tl.dot(a, b, sums)
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="tf32x3")
+    elif a.dtype == tl.float32:
+        return tl.dot(a, b, sums, input_precision=pieces)
+    else:
+        return tl.dot(a, b, sums)
 
 
 @triton.jit

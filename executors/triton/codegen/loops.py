@@ -11,7 +11,7 @@ from fusionbackend.executors.triton.codegen.source import KernelSource
 from fusionbackend.executors.triton.codegen.terms import COLUMN, REDUCTIONS, ROW, Term, reachable
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.ir.dtypes import highest, lowest
-from fusionbackend.lowering.symbolic.arithmetic import exact_quotient, linear_form
+from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient, linear_form
 from fusionbackend.lowering.symbolic.sizes import Size
 
 
@@ -119,7 +119,7 @@ class LoopPrinter(ExpressionPrinter):
             if level and written and not active:
                 self.line("tl.debug_barrier()")  # The last pass may overwrite what the others read.
             with self.loop(f"tl.range(0, {columns}, {self.schedule.column_block})"):
-                self._start_columns("start")
+                self._start_columns(f"({self._last_start()} - start)" if level % 2 else "start")
                 self.define(needed)
                 for term, name in accumulators.items():
                     self._accumulate(term, name)
@@ -128,16 +128,27 @@ class LoopPrinter(ExpressionPrinter):
                 self.names[term] = self.fresh(self._reduced(term, name))
         self._store_all([store for store in stores if store not in whole_rows])
 
+    def _last_start(self) -> str:
+        """Every other pass runs backwards, and so starts on what is still in the cache."""
+        block = self.schedule.column_block
+        return self.grouped((ceil_div(self.schedule.domain.columns, block) - 1) * block)
+
+    def _threads_sum_alone(self, term: Term) -> bool:
+        has_several = self.schedule.column_block >= 4 * self.schedule.threads and not self._two_dimensional
+        return term.op == "softmax_stats" and term.dtype is torch.float32 and has_several
+
     def _start_accumulator(self, term: Term) -> str:
         if term.op != "softmax_stats":
             return self.fresh(self._tile(_identity(term)))
         starts = (torch.finfo(term.dtype).min, 0)
-        return ", ".join(self.fresh(self._tile(constant(start, term.dtype))) for start in starts)
+        width = self.schedule.threads if self._threads_sum_alone(term) else None
+        return ", ".join(self.fresh(self._tile(constant(start, term.dtype), width)) for start in starts)
 
     def _accumulate(self, term: Term, name: str) -> None:
         item = self._lanes(term)
         step = {"sum": "{} + {}", "amax": "fb.maximum({}, {})", "amin": "fb.minimum({}, {})"}
-        self.line(f"{name} = {step.get(term.op, 'fb.softmax_step({}, {})').format(name, item)}")
+        softmax = "fb.softmax_stride({}, {})" if self._threads_sum_alone(term) else "fb.softmax_step({}, {})"
+        self.line(f"{name} = {step.get(term.op, softmax).format(name, item)}")
 
     def _lanes(self, reduction: Term) -> str:
         """A reduction's operand in every column of the tile, with its identity past the row's end."""
@@ -155,8 +166,8 @@ class LoopPrinter(ExpressionPrinter):
             return f"tl.{term.op.removeprefix('a')}({lanes}, -1{keep})"
         return f"tl.reduce({lanes}, -1, fb.{'maximum' if term.op == 'amax' else 'minimum'}{keep})"
 
-    def _tile(self, scalar: str) -> str:
-        shape = [self.schedule.row_block] * self._two_dimensional + [self.schedule.column_block]
+    def _tile(self, scalar: str, width: int | None = None) -> str:
+        shape = [self.schedule.row_block] * self._two_dimensional + [width or self.schedule.column_block]
         return f"tl.broadcast_to({scalar}, {shape})"
 
     def _start_rows(self, start: str) -> None:

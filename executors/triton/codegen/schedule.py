@@ -43,6 +43,10 @@ class Schedule:
     vectorised: bool = True
 
     @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
     def column_tiles(self) -> Size:
         return 1 if self.looped else ceil_div(self.domain.columns, self.column_block)
 

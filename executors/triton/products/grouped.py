@@ -17,6 +17,9 @@ from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import ceil_div, exact_quotient
 from fusionbackend.lowering.symbolic.sizes import Shape
 
+# What float32 factors are cut into. Tensor cores read TF32 pieces in only one layout, which gradients lack.
+_PIECES = "bf16x6"
+
 
 class _Lists:
     """Reads the lists among the operands of a grouped product."""
@@ -70,7 +73,7 @@ def print_grouped(name: str, body: Epilogue, processors: int) -> KernelSource:
             printer.note_alignment(columns)
             inside += [f"({side} < {printer.index(columns)})"] * printer.masks_columns
             right = right or printer.loaded(matrices, ("group", down, side), inside)
-            line(f"whole = fb.dot_onto({left}, {right}, whole)")
+            line(f"whole = fb.dot_onto({left}, {right}, whole, {_PIECES!r})")
     if any(store.buffer is not node.output for store in (*body.stores, *body.later)):
         line("first += grouped")
         last = f"{lists.entry(3, printer.grouped(count))} * across"
@@ -125,7 +128,7 @@ class OuterKernel(Skeleton):
                 places, is_loaded = lists.rows_of(side, rows, f"({rows} < end)")
                 inside = [is_loaded, *printer.below(columns[side], sizes[side], tile[side])]
                 blocks.append(printer.loaded(matrix, (places, columns[side]), inside))
-            line(f"whole = fb.dot_onto({blocks[0]}.T, {blocks[1]}, whole)")
+            line(f"whole = fb.dot_onto({blocks[0]}.T, {blocks[1]}, whole, {_PIECES!r})")
         at = (printer.span(starts[0], tile.rows, axis=0), columns[1])
         inside = [each for triple in zip(at, sizes, tile) for each in printer.below(*triple)]
         printer.stored(Matrix.of(node.output, self.placement), ("group", *at), inside, "whole")

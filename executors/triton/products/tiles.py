@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 LARGE = Tile(128, 256, 64, warps=8, stages=3)
 # These multiply more slowly, but one program keeps the tensor cores busy during the other's epilogue.
 PAIRED = LARGE._replace(columns=128, at_once=2)
-# A float32 factor is held as two pieces, each twice as large as a narrow one.
+# A float32 factor is held as three narrow pieces beside itself.
 _WIDE = LARGE._replace(columns=128, depth=32)
 # Triton gives half of the stages to loads of indices that change with each step.
 STAGES_FOR_PICKING = 5

@@ -15,8 +15,8 @@ from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.attention.hiding import all_of
 from fusionbackend.lowering.transforms.attention.masks import (
     MERE_SHIFT,
-    Element,
     MaskProof,
+    by_key,
     laid_out,
     prove_mask,
     shows_a_prefix,
@@ -102,10 +102,10 @@ class Flagger:
 
     def _key_lengths(self, proof: MaskProof, shape: Shape) -> list[Value] | None:
         """The operand, if any, that stands in for the mask's data. None if the mask has to stay."""
-        elements = [element for element, _ in proof.key_flags] + proof.segments
+        elements = proof.elements
         if elements and (not self._context.may_assume or any(self.is_costly(x.value) for x in elements)):
             return None
-        if (tables := _by_key(elements, proof, shape[::3])) is None:
+        if (tables := by_key(proof, shape[::3])) is None:
             return None
         for segments in tables[len(proof.key_flags) :]:
             assume_none("mask", P.ne(segments, P.narrow(segments, 1, 0, 1)))
@@ -117,12 +117,6 @@ class Flagger:
         shortest = maximum(shape[2] - proof.window + 1, 1) if proof.window else 1
         assume_none("mask", P.ne(shown, P.lt(P.positions(shown, 1), lengths)) | P.lt(lengths, shortest))
         return [P.reshape(P.convert(lengths, torch.int32), shape=shape[:1])]
-
-
-def _by_key(elements: list[Element], proof: MaskProof, shape: Shape) -> list[Value] | None:
-    """Each element as a tensor of `shape`, which is (batch, key), if views can give them all."""
-    tables = [table for x in elements if (table := laid_out(x.value, x.at, proof.axes[::3], shape))]
-    return tables if len(tables) == len(elements) else None
 
 
 def _shown(tables: list[Value], proof: MaskProof) -> Value:
@@ -144,7 +138,7 @@ def _on_prefixes(operands: list[Value], proof: MaskProof, params: dict[str, Any]
         return None
     if not all(shows_a_prefix(*flag, proof.axes[3]) for flag in proof.key_flags):
         return None
-    if (tables := _by_key([x for x, _ in proof.key_flags], proof, (q.shape[0], k.shape[2]))) is None:
+    if (tables := by_key(proof, (q.shape[0], k.shape[2]))) is None:
         return None
     counts = P.reshape(P.sum(P.convert(_shown(tables, proof), torch.int64), dims=(1,)), shape=q.shape[:1])
     is_blind = P.eq(counts, 0)

@@ -188,6 +188,10 @@ class MaskProof:
     # The bias of a hidden key.
     fill: float
 
+    @property
+    def elements(self) -> list[Element]:
+        return [element for element, _ in self.key_flags] + self.segments
+
 
 def prove_mask(bias: Value, shape: Shape) -> MaskProof | None:
     """What an additive `bias` amounts to, for scores of `shape`, if it only hides keys."""
@@ -272,6 +276,12 @@ def _segment(equal: _Equal, query: Expr, key: Expr, shape: Shape) -> Element | N
         if shape[2] == shape[3] and _is_of_keys(ours) and theirs == Element(ours.value, mirrored):
             return ours
     return None
+
+
+def by_key(proof: MaskProof, shape: Shape) -> list[Value] | None:
+    """Each of its elements as a tensor of `shape`, which is (batch, key), if views can give them all."""
+    tables = [table for x in proof.elements if (table := laid_out(x.value, x.at, proof.axes[::3], shape))]
+    return tables if len(tables) == len(proof.elements) else None
 
 
 def laid_out(value: Value, at: Shape, axes: Sequence[Expr], shape: Shape) -> Value | None:

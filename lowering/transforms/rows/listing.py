@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Builder, Kind, Node, Value
+from fusionbackend.lowering.transforms.attention.scoring import Scorer
+from fusionbackend.lowering.transforms.rows.attending import attend_on_list, suits_list
 from fusionbackend.lowering.transforms.rows.dims import embedded, with_rows
 from fusionbackend.lowering.transforms.rows.places import Lists
 from fusionbackend.lowering.transforms.rows.proofs import operand_rows
@@ -30,14 +32,26 @@ def _index_has(gather: Node, rows: Rows) -> bool:
 class Listing:
     """It has each value whole, listed, or both."""
 
-    def __init__(self, choices: Choices, lists: Lists, inputs: dict[Value, Value], builder: Builder) -> None:
-        self._choices, self._lists, self._builder = choices, lists, builder
+    def __init__(
+        self,
+        choices: Choices,
+        lists: Lists,
+        inputs: dict[Value, Value],
+        builder: Builder,
+        scorer: Scorer | None,
+    ) -> None:
+        """Only with a `scorer` does attention run on lists."""
+        self._choices, self._lists, self._builder, self._scorer = choices, lists, builder, scorer
+        self._results = dict(choices.results)
         self._whole, self._listed = inputs, dict[Value, Value]()
 
     def add(self, node: Node) -> None:
         choices, builder = self._choices, self._builder
         rows, wanted = choices.results.get(node), choices.operands.get(node) or [None] * len(node.inputs)
         builder.enter(node)
+        queries = choices.queries.get(node)
+        if queries and self._attend_on_list(node, queries):
+            return
         operands = [
             self._operand(node, i, each) if each else self.whole(node.inputs[i])
             for i, each in enumerate(wanted)
@@ -47,12 +61,20 @@ class Listing:
         if rows:
             self._listed.update(zip(node.outputs, self._applied(node, rows, operands), strict=True))
             return
-        if queries := choices.queries.get(node):
+        if queries:
             lengths = self._lists.lengths_of_sequences(queries, node.output.shape[:3:2])
             results = P.up_to_lengths(node, operands, lengths)
         else:
             results = builder.apply(node.prim, operands, node.params)
         self._whole.update(zip(node.outputs, results, strict=True))
+
+    def _attend_on_list(self, node: Node, rows: Rows) -> bool:
+        if not (self._scorer and suits_list(node, rows)):
+            return False
+        operands = [*(self._on(x, rows) for x in node.inputs[:3]), *map(self.whole, node.inputs[3:])]
+        if out := attend_on_list(node, operands, rows, self._lists, self._scorer):
+            self._listed[node.output], self._results[node] = out, rows
+        return out is not None
 
     def _applied(self, node: Node, rows: Rows, operands: Sequence[Value]) -> Sequence[Value]:
         if embedded(node, rows):
@@ -74,7 +96,7 @@ class Listing:
 
     def _on(self, value: Value, rows: Rows) -> Value:
         node = value.node
-        if node and self._choices.results.get(node) == rows:
+        if node and self._results.get(node) == rows:
             return self._listed[value]
         if node and node.prim.kind is Kind.VIEW and (before := operand_rows(node, rows)):
             source = self._on(node.inputs[0], before[0]) if before[0] else self.whole(node.inputs[0])
@@ -92,7 +114,5 @@ class Listing:
             if node.prim.kind is Kind.VIEW:
                 self._whole[value] = node.prim(self.whole(node.inputs[0]), **node.params)
             else:
-                self._whole[value] = self._lists.spread(
-                    self._listed[value], self._choices.results[node], value.shape
-                )
+                self._whole[value] = self._lists.spread(self._listed[value], self._results[node], value.shape)
         return self._whole[value]

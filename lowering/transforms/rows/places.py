@@ -129,6 +129,11 @@ class Lists:
         before = P.pad(P.cumsum(P.convert(self._flags.of(rows.members), torch.int64), dim=0), 0, 1, 0)
         return P.convert(P.gather(before, P.convert(ends, torch.int64)), ends.dtype)
 
+    def places(self, rows: Rows) -> tuple[Value, Value]:
+        """The row in each slot, and whether the slot is in use."""
+        places, in_use, _ = self._indices(rows.members)
+        return places, in_use
+
     def _lengths_of_sequences(self, rows: Rows, shape: Shape) -> Value:
         """How far the rows reach in each sequence of a batch. Libraries want at least one in each."""
         flags = self._flags.of(rows.members)

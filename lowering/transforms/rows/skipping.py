@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.ir import Builder, Copier, Node, Program, Value
+from fusionbackend.lowering.ir import Builder, Context, Copier, Node, Program, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.symbolic.sizes import Size, depends_on_data, hint, symbol, symbols_of
+from fusionbackend.lowering.transforms.attention.scoring import Scorer
 from fusionbackend.lowering.transforms.rows.dims import PRODUCTS, embedded
 from fusionbackend.lowering.transforms.rows.listing import Choices, Listing
 from fusionbackend.lowering.transforms.rows.places import Flags, Lists
@@ -31,6 +32,9 @@ from fusionbackend.lowering.transforms.rows.visibility import BACKWARDS, Visibil
 # an H100 0.4 ms in low precision, skipping some would not repay counting them.
 _ON_GPU, _ON_CPU = (128, 1 << 37), (8, 1 << 27)
 _WIDE_COST = 8
+# If the host waits for the count, the GPU idles about this many times as long. That may cost at most the
+# second number's share of the work, since few batches have more to skip.
+_WAIT, _MOST_FOR_A_WAIT = 2.5, 0.5
 # With fixed sizes and shorter matmuls, a program may be replayed as one CUDA graph for each set of lengths.
 _MOST_REPLAYED_WORK, _FEW_STEPS, _MANY_STEPS = 1 << 35, 4, 32
 # Each needs a few small kernels.
@@ -49,6 +53,8 @@ class RowFacts(NamedTuple):
     # About how many different lengths a list may have.
     steps: int
     is_on_gpu: bool
+    # The share of the matmul work that the wait for the count costs, if there is one.
+    wait: float
 
 
 @dataclass
@@ -58,6 +64,8 @@ class Skipping(Choices):
     stem: str
     # Where the proof ends, if matmuls follow.
     obstacle: Node | None = None
+    # How often its work is done. What a forward skips, its backward does twice more.
+    passes: int = 1
 
     def add_needed(self, needed: dict[Node, Known]) -> None:
         for node, known in needed.items():
@@ -81,12 +89,24 @@ class Skipping(Choices):
         return any(isinstance(part, Marked) and part.marks in self.carriers for part in parts)
 
     @property
+    def _wait(self) -> float:
+        products = [node for node in self.program.nodes if node.prim in PRODUCTS]
+        if not (any(x.output.device.type == "cuda" for x in products) and self._is_counted_late):
+            return 0
+        return _WAIT * _ON_GPU[1] / (self.passes * max(sum(map(_work, products)), 1))
+
+    @property
+    def _is_counted_late(self) -> bool:
+        return self.stem == _NEEDED or self.reads_cotangents
+
+    @property
     def is_worth_it(self) -> bool:
         listed = [node for node in self.program.nodes if self.root_at(node)]
         return (
             len({x.output.device for x in listed}) == 1
             and len(self.roots) <= _MOST_SETS
             and _is_enough(listed)
+            and self._wait <= _MOST_FOR_A_WAIT
         )
 
     def _flags(self, builder: Builder) -> tuple[Copier, Flags]:
@@ -108,17 +128,20 @@ class Skipping(Choices):
         usual_work = sum(work.values()) / sum(node.prim in PRODUCTS for node in self.program.nodes)
         may_replay = is_on_gpu and not self.program.symbols and usual_work <= _MOST_REPLAYED_WORK
         unit, steps = (_ON_GPU if is_on_gpu else _ON_CPU)[0], _FEW_STEPS if may_replay else _MANY_STEPS
-        facts = RowFacts(totals, shares, unit, steps, is_on_gpu)
+        facts = RowFacts(totals, shares, unit, steps, is_on_gpu, self._wait)
         return builder.finish([counts], self.program.symbols), facts
 
-    def rewritten(self) -> Program:
+    def rewritten(self, context: Context) -> Program:
         """After the program's own sizes it takes the length of each list, in units."""
         builder, roots, (_, facts) = Builder(values_only=self.program.values_only), self.roots, self.counter
         names = [f"{self.stem}{index}" for index in range(len(roots))]
         likely = (max(hint(total) // (2 * facts.unit), 2) for total in facts.totals)
         lengths = {root: facts.unit * symbol(name, n, 1) for root, name, n in zip(roots, names, likely)}
         copies, flags = self._flags(builder)
-        listing = Listing(self, Lists(flags, lengths), {x: copies[x] for x in self.program.inputs}, builder)
+        # A backward's attention reads what its forward has left in the library's own layout.
+        scorer = Scorer(builder, context) if self.stem == _NEEDED else None
+        inputs = {x: copies[x] for x in self.program.inputs}
+        listing = Listing(self, Lists(flags, lengths), inputs, builder, scorer)
         flags.whole = listing.whole
         for node in self.program.nodes:
             listing.add(node)
@@ -161,7 +184,9 @@ def unneeded_rows(program: Program, constant_inputs: Collection[Value]) -> Skipp
     reached = (rows for node, known in possible.items() if node.prim in PRODUCTS for rows in known.values())
     # Every node from a mask up to a matmul must run on a list. Rows of zeros could make NaN in it.
     useful = {part for rows in set(reached) for part in parts_of(rows)}
-    skipping = Skipping(program, early, _NEEDED)
+    skipping = Skipping(
+        program, early, _NEEDED, passes=3 if len(constant_inputs) < len(program.inputs) else 1
+    )
     if useful:
         skipping.add_needed(needed_rows(program, {}, early, lambda known: _first_among(known, useful)))
     return skipping if skipping.is_worth_it else None

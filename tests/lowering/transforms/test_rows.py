@@ -10,8 +10,14 @@ import torch
 import torch.nn.functional as F
 from harness import Target, assert_as_accurate, needs
 from rows import any_size, assert_same, batch, passes, skipped, step_of, told  # noqa: F401
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionbackend.lowering.recording import attention_choice
+from fusionbackend.lowering.transforms.attention.scoring import Scorer
+from fusionbackend.lowering.transforms.rows import attending, listing, skipping
+from fusionbackend.lowering.transforms.rows.skipping import RowFacts
+from fusionbackend.reporting.records import PassReport
+from fusionbackend.runtime.live_rows import RowChoice
 
 SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (not 3 <= seed < 8)) for seed in range(150)]
 
@@ -30,6 +36,39 @@ def test_random_masks_and_losses(native, seed):
     for side in rng.sample(["right", "left", "anywhere"], 3):
         assert_same(compiled, step, model, batch(native, rng, side))
     assert max(skipped()) > 0.4
+
+
+class AnyScorer(Scorer):
+    def suits(self, *_):
+        return True
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.long] * (n >= 6)) for n in range(60)])
+def test_attention_on_lists_with_any_padding(cpu, monkeypatch, seed):
+    monkeypatch.setattr(skipping, "Scorer", AnyScorer)
+    on_lists, attend = [], listing.attend_on_list
+    monkeypatch.setattr(listing, "attend_on_list", lambda *x: on_lists.append(attend(*x)) or on_lists[-1])
+    rng, masks = random.Random(seed), list(rows.MASKS)
+    model = model_on(
+        cpu, masks[seed % 6], *rng.choices(masks, k=seed // 6 % 2), checkpoints=seed % 4 == 1
+    ).float()
+    plain, loss = copy.copy(model), rng.choice(["labels", "grpo", "dpo"])
+    plain.checkpoints = False
+    step, plain_step = (step_of(each, loss, returns_logits=False) for each in (model, plain))
+    # The backward of torch's CPU kernel loses the count of keys in a row that a huge bias hides whole.
+    compiled, by_matmuls = cpu.compile(step), sdpa_kernel(SDPBackend.MATH)(plain_step)
+    for side in ("right", "left", "anywhere"):
+        inputs = batch(cpu, rng, side)
+        inputs[2][1, 0] = side == "left"  # A label on padding, whose query sees no key.
+        assert_same(compiled, by_matmuls, model, inputs, tolerance=1e-4)
+    assert len(on_lists) == len(model.layers) and all(on_lists)
+
+
+@pytest.mark.parametrize(("wait", "is_skipped"), [(0.3, False), (0.2, True)])
+def test_rows_are_skipped_only_if_that_repays_the_wait(wait, is_skipped):
+    facts = RowFacts([1000], [1.0], 8, 32, False, wait)
+    choice = RowChoice(facts, [], PassReport("row_count"))
+    assert bool(choice.lengths(lambda: [750], [], False)) == is_skipped
 
 
 def matmul_work(step, model, inputs):
@@ -73,7 +112,8 @@ def test_attention_stops_after_the_last_query_that_matters(cpu, monkeypatch, mas
 @pytest.mark.parametrize(
     ("mask", "checkpoints"), [("causal flag", 0), ("causal", 1), ("both ways", 0), ("window", 0)]
 )
-def test_cudnn_leaves_no_garbage_past_the_last_query(mask, checkpoints, dynamic, returns_logits):
+def test_cudnn_leaves_no_garbage_past_the_last_query(monkeypatch, mask, checkpoints, dynamic, returns_logits):
+    monkeypatch.setattr(attending, "_LONGEST", 0)
     target = Target("cuda", "cudnn,triton")
     model = rows.Model(mask, mask, checkpoints=checkpoints).to("cuda", torch.bfloat16)
     exact, inputs = copy.deepcopy(model).double(), batch(target, random.Random(0), "right", 6, 512)
@@ -268,7 +308,10 @@ def test_a_nan_in_a_skipped_row_does_not_reach_the_gradients(cpu):
     torch.testing.assert_close(torch.autograd.grad(loss, weight)[0], want)
 
 
-@pytest.mark.parametrize(("side", "returns_logits"), [("left", True), ("right", False)])
+@pytest.mark.parametrize(
+    ("side", "returns_logits"),
+    [("left", True), ("right", False), pytest.param("left", False, marks=pytest.mark.long)],
+)
 @pytest.mark.usefixtures("small_interpreter")
 def test_generated_kernels_with_changing_lengths(triton, side, returns_logits):
     model, rng = (
