@@ -5,6 +5,7 @@ import triton.language as tl
 
 # The interpreter runs no assembly, and cannot multiply matrices of bfloat16.
 _ON_GPU = tl.constexpr(not triton.knobs.runtime.interpret)
+_TF32_PIECES = tl.constexpr("tf32x3")
 # Replaces each of four results whose operand is too large for the series.
 _FAR_TANH = tl.constexpr(
     "{ .reg .f32 a, t; .reg .pred far; abs.f32 a, $4;"
@@ -155,7 +156,7 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot_onto(a: tl.tensor, b: tl.tensor, sums: tl.tensor, pieces: tl.constexpr = "tf32x3") -> tl.tensor:
+def dot_onto(a: tl.tensor, b: tl.tensor, sums: tl.tensor, pieces: tl.constexpr = _TF32_PIECES) -> tl.tensor:
     """A few products of `pieces` on tensor cores have the accuracy of one in float32."""
     if not _ON_GPU:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="tf32x3")

@@ -72,6 +72,8 @@ class ExpressionPrinter:
         self.numbers: dict[tuple[str, int], str] = {}
         self.aligned_sizes: dict[Atom, None] = {}
         self.has_descriptors = False
+        # Set while nothing that is read or written will be needed again soon.
+        self.is_streaming = False
         self._count = 0
         self._depth = 1
 
@@ -142,6 +144,11 @@ class ExpressionPrinter:
     def mask_argument(self, access: Term, guards: Sequence[Term] = ()) -> str:
         mask = self.mask(access, guards)
         return f", mask={mask}" if mask else ""
+
+    def cache_argument(self, access: Term) -> str:
+        return ', eviction_policy="evict_first"' * (
+            self.is_streaming and access.on_rows and access.on_columns
+        )
 
     def address(self, buffer: Value, offset: Size) -> str:
         pointer = self.pointers.setdefault(buffer, f"p{len(self.pointers)}")
@@ -228,7 +235,7 @@ class ExpressionPrinter:
         if term.on_columns:
             self.note_alignment(offset)
         address = self.address(buffer, offset) + self.widening(self.terms.index(offset), term)
-        return f"tl.load({address}{self.mask_argument(term, term.args[:guard_count])})"
+        return f"tl.load({address}{self.mask_argument(term, term.args[:guard_count])}{self.cache_argument(term)})"
 
     def _checked(self, term: Term, index: str) -> str:
         """A bad index stops the kernel, and meanwhile reads as 0 so that no other memory is touched."""

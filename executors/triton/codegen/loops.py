@@ -109,7 +109,10 @@ class LoopPrinter(ExpressionPrinter):
         reductions = [term for term in self._undefined(stores) if term.op in REDUCTIONS]
         whole_rows = [store for store in stores if store.address.on_columns]
         last = max((term.level - 1 for term in reductions), default=0)
-        for level in range(max(last, *(store.value.level for store in whole_rows), 0) + 1):
+        last = max(last, *(store.value.level for store in whole_rows), 0)
+        for level in range(last + 1):
+            # The last of several passes leaves the cache to the rows that still have one to come.
+            self.is_streaming = 0 < level == last
             active = [term for term in reductions if term.level == level + 1]
             written = [store for store in whole_rows if store.value.level == level]
             needed = self._undefined(written, [term.args[0] for term in active])
@@ -211,7 +214,7 @@ class LoopPrinter(ExpressionPrinter):
                 total = f"tl.load({address}, mask={live}).to(tl.float32) + {update}"
                 self.line(f"tl.store({address}, ({total}).to({triton_type(store.value.dtype)}), mask={live})")
             else:
-                self.line(f"tl.store({address}, {value}{mask})")
+                self.line(f"tl.store({address}, {value}{mask}{self.cache_argument(spans)})")
 
     @staticmethod
     def _joined(a: Term, b: Term) -> Term:

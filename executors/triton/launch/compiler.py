@@ -85,7 +85,8 @@ def compile_kernel(
                 constants["ALIGNED"] = is_vectorised and not unaligned
             source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, known)
             options = {**_OPTIONS, "num_warps": code.warps, "maxnreg": code.registers, "num_stages": stages}
-            compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+            with _cause_first():
+                compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
             if (needed := compiled.metadata.shared) <= shared_limit:
                 return _with_table(compiled, code.table_entries, options) if code.table_entries else compiled
         raise RuntimeError(f"it needs {needed} bytes of shared memory, and the card has {shared_limit}")
@@ -96,6 +97,20 @@ def compile_kernel(
         with contextlib.suppress(RuntimeError):
             return build(is_vectorised=True)
     return build(is_vectorised=False)
+
+
+@contextlib.contextmanager
+def _cause_first() -> Iterator[None]:
+    """Triton's message is a piece of source, and has the cause only at the end of a chain of errors."""
+    from triton.compiler import CompilationError
+
+    try:
+        yield
+    except CompilationError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ValueError(f"{getattr(cause, 'error_message', None) or cause}\n{error}") from error
 
 
 def _with_table(compiled: Any, entries: int, options: dict[str, Any]) -> Any:

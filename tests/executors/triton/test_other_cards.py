@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from fusionbackend.executors.triton.attention.regions import AttentionRegion
+from fusionbackend.executors.triton.codegen.source import KernelCode
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.packs import Pack
 from fusionbackend.executors.triton.products.skeleton import Skeleton
@@ -87,6 +88,12 @@ def test_kernels_of_every_schedule_compile(triton, kernels, kernel_cache):
     assert len(results) >= 8
     # A row length that is a run-time argument must not cost the 16-byte loads.
     assert "ld.global.v4.b32" in results[-2]
+
+
+def test_a_kernel_that_does_not_compile_names_the_cause_first(kernel_cache):
+    code = KernelCode((("p0", "*fp32"),), "    fb.parts(tl.load(p0), 2)", 4, (), True, None, None, False)
+    with pytest.raises(AssertionError, match="ValueError: [^\n]*out of range"):
+        compile_for(90, [("broken", code, ())], kernel_cache)
 
 
 def test_a_pack_indexes_its_parameter_and_keeps_its_vectors(triton, always, kernels, kernel_cache):
