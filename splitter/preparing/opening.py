@@ -79,7 +79,7 @@ class _Opener:
         inputs = [node for node in nodes if node.op == "placeholder"]
         given = [self.graph.node_copy(node) for node in inputs] if arguments is None else arguments
         copies.update(zip(inputs, given, strict=True))
-        for node in (node for node in nodes if node not in copies):
+        for node in (node for node in nodes if node not in copies and not _is_unused_result(node)):
             if node.target is operator.getitem and isinstance(copies.get(node.args[0]), tuple | list):
                 copies[node] = copies[node.args[0]][node.args[1]]
             elif node.op == "get_attr" and isinstance(found := _attribute(module, node), fx.GraphModule):
@@ -150,6 +150,13 @@ class _Opener:
         self._attributes += 1
         setattr(self.root, name := f"attribute_{self._attributes}", value)
         return name
+
+
+def _is_unused_result(node: fx.Node) -> bool:
+    """Dynamo in torch 2.10 may pick a result that a repeated region does not have."""
+    if node.target is not operator.getitem or node.users or not isinstance(source := node.args[0], fx.Node):
+        return False
+    return torch_internals.higher_order_name(source.target) == "invoke_subgraph"
 
 
 def _attribute(module: fx.GraphModule, node: fx.Node) -> Any:
