@@ -244,7 +244,7 @@ def before_padding(bias: Value, *through: Primitive | Kind) -> Value:
 
 
 def level_of(bias: Value) -> float:
-    choice = before_padding(bias, Kind.VIEW).made_by(P.where)
+    choice = before_padding(bias, Kind.VIEW, P.stop_gradient).made_by(P.where)
     return hiding_level(bias.dtype, choice.origin if choice else None)
 
 

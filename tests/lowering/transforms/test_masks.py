@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionbackend.executors.planning import planner
 from fusionbackend.lowering import prims as P
+from fusionbackend.lowering.recording import attention_choice
 from fusionbackend.lowering.ir import Builder, TensorType
 from fusionbackend.lowering.recording import attention_choice
 from fusionbackend.lowering.symbolic.sizes import evaluate
@@ -269,7 +270,14 @@ def test_other_comparisons_with_a_position_are_checked(cpu, shows, fill):
     assert {"mask_check", "general_forward"} <= set(pass_names())
 
 
-def test_a_token_for_a_static_cache_needs_no_check(native, attention_nodes):
+@pytest.mark.parametrize("is_finite", [False, True])
+def test_a_token_for_a_static_cache_needs_no_check(native, attention_nodes, monkeypatch, is_finite):
+    def as_for_cudnn(q, k, v, attn_mask, **settings):
+        bias = torch.where(attn_mask, 0.0, q.new_full((), -65504.0))
+        return F.scaled_dot_product_attention(q, k, v, bias, **settings)
+
+    if is_finite:
+        monkeypatch.setattr(attention_choice, "attend", as_for_cudnn)
     model, ids = model_of(native, num_key_value_heads=2), native.randint(0, 50, 2, 8)
     runs = []
     with torch.no_grad():
