@@ -107,7 +107,9 @@ class Placement:
         if node is None:
             return
         for value in node.inputs[2:] if node.prim is P.matmul else node.inputs[:1]:
-            if value.made_by(P.matmul) and self._users.is_single(value):
+            is_base = node.prim is P.scatter and self.buffers.get(value) == self.buffers[buffer]
+            is_sum = value.made_by(P.matmul) or (is_base and base_of(value, P.copy).made_by(P.add))
+            if is_sum and self._users.is_single(value):
                 yield from self._updated_in_turn(value)
 
     def roots(self) -> Iterator[Node]:
@@ -137,6 +139,8 @@ class Placement:
                 if users[0].prim.kind is Kind.POINTWISE:
                     order = memory_order(reader.shape, self.natural[reader])
                     wanted.setdefault(node.inputs[0], dense_strides(node.inputs[0].shape, order))
+                elif self._is_looked_up(node.output):
+                    wanted.setdefault(node.inputs[0], row_major_strides(node.inputs[0].shape))
             elif node.prim.kind is Kind.POINTWISE and node.output in wanted:
                 for operand in node.inputs:
                     wanted.setdefault(operand, wanted[node.output])
@@ -147,6 +151,13 @@ class Placement:
             if strides is not None:
                 wanted[node.inputs[0]] = strides
         return wanted
+
+    def _is_looked_up(self, value: Value) -> bool:
+        """Whether a gather takes rows of some view of it."""
+        return any(
+            self._is_looked_up(user.output) if user.prim.kind is Kind.VIEW else user.prim is P.gather
+            for user in self._users[value]
+        )
 
     def _require(self, value: Value, strides: Shape | None = None) -> None:
         if value in self.buffers:

@@ -28,18 +28,20 @@ def suits_list(node: Node, rows: Rows) -> bool:
 def attend_on_list(
     node: Node, operands: Sequence[Value], rows: Rows, lists: Lists, scorer: Scorer
 ) -> Value | None:
-    """Query, key and value are listed, and so is the result. None if the mask is of no known kind."""
+    """Query, key and value are listed, and so is the result. None if attention should take all rows."""
     q, k, v = (P.permute(x, dims=_TURN) for x in operands[:3])
     (batch, heads, length, width), (places, in_use) = node.inputs[0].shape, lists.places(rows)
     if not scorer.suits(q.type, k.type, v.type):
         return None
-    bias = None
+    bias, is_ragged = None, not isinstance(length, int)
     for mask in operands[3:]:
         if (proof := prove_mask(mask, (batch, heads, length, length))) is None:
             return None
         if (tables := by_key(proof, (batch, length))) is None:
             return None
-        bias = _bias(proof, tables, places, in_use)
+        bias, is_ragged = _bias(proof, tables, places, in_use), is_ragged or bool(proof.key_flags)
+    if not is_ragged:  # Few rows are then left out, and the library needs no padding.
+        return None
     # The spare slots are a sequence of their own.
     own = P.eq(*_pairs(P.where(in_use, P.trunc_div(places, P.full_like(places, length)), -1)))
     own = own & _is_past(places) if node.params["causal"] else own

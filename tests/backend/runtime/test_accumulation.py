@@ -175,10 +175,15 @@ def test_with_skipped_rows_checkpoints_and_cuda_graphs(native, monkeypatch, retu
     assert has_added() and min(rows.skipped()) > 0.2
 
 
-def test_a_dense_term_beside_an_embeddings_rows_takes_one_pass_over_the_table(triton):
+def test_a_dense_term_beside_an_embeddings_rows_takes_one_pass_over_the_table(triton, monkeypatch):
+    def in_place(sums, earlier):
+        assert all(sums[position].data_ptr() == x.data_ptr() for position, x in earlier.items())
+        accumulation.finish_adding(sums, earlier)
+
     def loss(table, ids):
         return F.embedding(ids, table).square().sum() + table.sin().sum()
 
+    monkeypatch.setattr("fusionbackend.runtime.backward.finish_adding", in_place)
     table, ids = triton.randn(40, 8), triton.randint(0, 40, 6)
     compiled, (once,) = triton.compile(loss), torch.autograd.grad(loss(table, ids), table)
     for _ in range(2):

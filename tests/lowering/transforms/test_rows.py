@@ -49,16 +49,17 @@ def test_attention_on_lists_with_any_padding(cpu, monkeypatch, seed):
     on_lists, attend = [], listing.attend_on_list
     monkeypatch.setattr(listing, "attend_on_list", lambda *x: on_lists.append(attend(*x)) or on_lists[-1])
     rng, masks = random.Random(seed), list(rows.MASKS)
-    model = model_on(
-        cpu, masks[seed % 6], *rng.choices(masks, k=seed // 6 % 2), checkpoints=seed % 4 == 1
-    ).float()
+    kinds = [masks[seed % 6], *rng.choices(masks, k=seed // 6 % 2)]
+    model = model_on(cpu, *kinds, checkpoints=seed % 4 == 1).float()
     plain, loss = copy.copy(model), rng.choice(["labels", "grpo", "dpo"])
     plain.checkpoints = False
     step, plain_step = (step_of(each, loss, returns_logits=False) for each in (model, plain))
     # The backward of torch's CPU kernel loses the count of keys in a row that a huge bias hides whole.
-    compiled, by_matmuls = cpu.compile(step), sdpa_kernel(SDPBackend.MATH)(plain_step)
+    compiled, by_matmuls = cpu.compile(step, dynamic=None), sdpa_kernel(SDPBackend.MATH)(plain_step)
     for side in ("right", "left", "anywhere"):
         inputs = batch(cpu, rng, side)
+        for each in inputs * bool({"causal flag", "none"} & set(kinds)):
+            torch._dynamo.mark_dynamic(each, 1)
         inputs[2][1, 0] = side == "left"  # A label on padding, whose query sees no key.
         assert_same(compiled, by_matmuls, model, inputs, tolerance=1e-4)
     assert len(on_lists) == len(model.layers) and all(on_lists)
