@@ -13,6 +13,7 @@ from harness import Target, needs  # noqa: E402
 
 import fusionbackend  # noqa: E402
 from fusionbackend import extend  # noqa: E402
+from fusionbackend.compiling import cached_passes
 from fusionbackend.compiling.compilation import Compilation  # noqa: E402
 from fusionbackend.executors import EXECUTORS  # noqa: E402
 from fusionbackend.executors.triton.executor import TritonExecutor  # noqa: E402
@@ -171,3 +172,13 @@ def extensions_undone():
 def read_back(always, monkeypatch):
     """Of the two ways to run an epilogue, take that which reads the tile back, wherever it can be."""
     monkeypatch.setattr(choice, "tile_time", lambda body: not body.later)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Those that get compiled."""
+    found, compile_pass = [], cached_passes.compile_pass
+    monkeypatch.setattr(
+        cached_passes, "compile_pass", lambda *args: found.append(compile_pass(*args)) or found[-1]
+    )
+    return found

@@ -235,7 +235,8 @@ class ExpressionPrinter:
         if term.on_columns:
             self.note_alignment(offset)
         address = self.address(buffer, offset) + self.widening(self.terms.index(offset), term)
-        return f"tl.load({address}{self.mask_argument(term, term.args[:guard_count])}{self.cache_argument(term)})"
+        mask = self.mask_argument(term, term.args[:guard_count])
+        return f"tl.load({address}{mask}{self.cache_argument(term)})"
 
     def _checked(self, term: Term, index: str) -> str:
         """A bad index stops the kernel, and meanwhile reads as 0 so that no other memory is touched."""

@@ -4,15 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Target, needs, only_graph, peak_bytes
+from ir_programs import build, index, tensor
 
 import fusionbackend
+from fusionbackend.executors.interface import Layouts
 from fusionbackend.executors.nvfuser.region import Fusion
+from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.torch import TorchExecutor
 from fusionbackend.executors.torch import executor as torch_executor
 from fusionbackend.executors.torch.padding import pad_matmuls
 from fusionbackend.executors.triton.codegen import schedule
 from fusionbackend.executors.triton.kernel import Kernel
 from fusionbackend.executors.triton.launch.launcher import GpuLauncher, Launcher
+from fusionbackend.lowering import prims as P
 
 
 def test_buffers_are_freed_at_their_last_use(cpu):
@@ -229,3 +233,14 @@ def test_the_last_pass_along_a_long_row_overwrites_the_row(triton, monkeypatch):
     compiled = triton.compile(function)
     triton.check(function, x, w, compiled=compiled)
     assert peak_bytes(lambda: compiled(x, w), triton.device) < 1.5 * 16 * 2500 * 4
+
+
+def test_a_stretched_table_that_is_looked_up_is_stored_in_rows():
+    def function(angles, places):
+        table = P.cos(P.transpose(angles))
+        rows = P.reshape(P.broadcast_to(table, (3, *table.shape)), shape=(15, 8))
+        return P.gather(rows, places), table
+
+    program = build(function, tensor(8, 5), index(64))
+    placement = Placement(program, [(5, 1), (1,)], lambda _: True, lambda _: Layouts())
+    assert placement.natural[program.outputs[1]] == (1, 5) and placement.buffers[program.outputs[1]] == (8, 1)

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fusionbackend.compiling import cached_passes
 from fusionbackend.executors.triton import joins
 from fusionbackend.executors.triton.codegen import schedule
 from fusionbackend.executors.triton.launch.launcher import GpuLauncher, Launcher
@@ -13,15 +12,6 @@ from fusionbackend.executors.triton.launch.launcher import GpuLauncher, Launcher
 pytestmark = pytest.mark.usefixtures("small_interpreter", "unpacked")
 
 HEAD = 32
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    found, compile_pass = [], cached_passes.compile_pass
-    monkeypatch.setattr(
-        cached_passes, "compile_pass", lambda *args: found.append(compile_pass(*args)) or found[-1]
-    )
-    return found
 
 
 def launches_of_joins(compiled):

@@ -92,7 +92,7 @@ def test_kernels_of_every_schedule_compile(triton, kernels, kernel_cache):
 
 def test_a_kernel_that_does_not_compile_names_the_cause_first(kernel_cache):
     code = KernelCode((("p0", "*fp32"),), "    fb.parts(tl.load(p0), 2)", 4, (), True, None, None, False)
-    with pytest.raises(AssertionError, match="ValueError: [^\n]*out of range"):
+    with pytest.raises(AssertionError, match=r"ValueError: .*out of range"):
         compile_for(90, [("broken", code, (False,))], kernel_cache)
 
 

@@ -11,7 +11,6 @@ import torch
 from harness import kernel_counts, only_graph
 
 import fusionbackend
-from fusionbackend.compiling import cached_passes
 from fusionbackend.cudagraphs.parts import size_in_bytes
 from fusionbackend.executors.planning import updates
 from fusionbackend.executors.runtime import cuda_driver
@@ -24,15 +23,6 @@ from fusionbackend.lowering.symbolic.sizes import hint
 pytestmark = pytest.mark.usefixtures("always")
 
 SHAPES = [(48,), (16, 80), (1040,), (3, 16, 2)]
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    found, compile_pass = [], cached_passes.compile_pass
-    monkeypatch.setattr(
-        cached_passes, "compile_pass", lambda *args: found.append(compile_pass(*args)) or found[-1]
-    )
-    return found
 
 
 def packs_in(passes):

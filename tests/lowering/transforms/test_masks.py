@@ -13,7 +13,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusionbackend.executors.planning import planner
 from fusionbackend.lowering import prims as P
-from fusionbackend.lowering.recording import attention_choice
 from fusionbackend.lowering.ir import Builder, TensorType
 from fusionbackend.lowering.recording import attention_choice
 from fusionbackend.lowering.symbolic.sizes import evaluate

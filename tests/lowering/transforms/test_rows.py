@@ -134,6 +134,25 @@ def test_cudnn_leaves_no_garbage_past_the_last_query(monkeypatch, mask, checkpoi
     assert max(skipped()) > 0.4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("mask", "side"),
+    [("causal", "left"), ("window", "right"), ("both ways", "anywhere"), ("causal", "right")],
+)
+def test_generated_attention_on_lists_of_many_tiles(mask, side):
+    target, rng = Target("cuda", "cudnn,triton"), random.Random(0)
+    model = rows.Model(mask, mask, checkpoints=side == "left").to("cuda", torch.bfloat16)
+    exact = copy.deepcopy(model).double()
+    step, wide = (step_of(each, "labels", returns_logits=False) for each in (model, exact))
+    compiled = target.compile(step)
+    for _ in range(2):
+        inputs = batch(target, rng, side, 6, 512)
+        runs = (rows.results(*pair, inputs) for pair in ((compiled, model), (step, model), (wide, exact)))
+        assert_as_accurate(*(dict(enumerate(each[1:])) for each in runs))
+    (forward,) = (each for each in passes() if each.name == "needed_forward")
+    assert "scored_attention" in {region.name for region in forward.regions}
+
+
 @pytest.mark.parametrize("returns_logits", [True, False])
 def test_a_boolean_mask_that_torch_makes_finite_still_hides(cpu, monkeypatch, returns_logits):
     def as_for_cudnn(q, k, v, mask):
