@@ -13,7 +13,7 @@ from harness import Target, needs  # noqa: E402
 
 import fusionbackend  # noqa: E402
 from fusionbackend import extend  # noqa: E402
-from fusionbackend.compiling import cached_passes
+from fusionbackend.compiling import cached_passes  # noqa: E402
 from fusionbackend.compiling.compilation import Compilation  # noqa: E402
 from fusionbackend.executors import EXECUTORS  # noqa: E402
 from fusionbackend.executors.triton.executor import TritonExecutor  # noqa: E402
