@@ -168,7 +168,11 @@ def cuts_of(flat: Body) -> list[int]:
     length = max(cuts, default=0)
     edges = sorted({0, length, *(cut for cut in cuts.get(length, ()) if 0 < cut < length)})
     fits = 2 < len(edges) <= _MOST_PIECES + 1 and not math.gcd(*edges) % _NARROWEST_PIECE
-    return edges if fits and exact_quotient(flat.domain.columns, length) is not None else []
+    if not fits or exact_quotient(flat.domain.columns, length) is None:
+        return []
+    # Between whole rows of the plain tiles, as where labels are shifted, a choice is paid once for a row.
+    width = hint(elementwise_domain(flat).columns)
+    return [] if width >= _TILE and not math.gcd(*edges) % width else edges
 
 
 def schedule_for_pieces(domain: Domain, edges: Sequence[int]) -> Schedule:

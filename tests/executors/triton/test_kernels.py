@@ -230,3 +230,12 @@ def test_tanh_is_within_four_roundings_everywhere(triton):
     got, exact = triton.compile(lambda x: x.tanh())(x), x.double().tanh()
     torch.testing.assert_close(got.double(), exact, rtol=2.0**-22, atol=0, equal_nan=True)
     assert got[:-1].signbit().equal(x[:-1].signbit())
+
+
+def test_a_shift_of_whole_rows_does_not_cut_a_kernel_into_pieces(triton, monkeypatch):
+    def function(x, shifts):
+        return x * F.pad(shifts, (0, 1))[:, 1:, None]
+
+    monkeypatch.setattr(schedule, "_LEAST_FOR_PIECES", 0)
+    monkeypatch.setattr(kernel, "write_pieces", None)
+    triton.check(function, triton.randn(2, 3, 1024, grad=False), triton.randn(2, 3, grad=False))
