@@ -1,1 +1,1 @@
-"""Watches a run for its report: what Dynamo does, how often graphs are called, waits and NaNs."""
+"""Watches a run for its report: what Dynamo does, calls of graphs, waits, NaNs and wrong results."""

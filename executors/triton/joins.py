@@ -158,8 +158,15 @@ def _reductions_that_can_wait(steps: Sequence[Region], cat: Kernel) -> Iterator[
             if any(_feeds(each, other) for each in moved):
                 moved.append(other)
         is_pinned = any(x.is_ordered or not cat.placement.updates.keys().isdisjoint(x.writes) for x in moved)
-        if not (is_pinned or any(_feeds(each, cat) for each in moved[1:])):
+        if not (is_pinned or _would_hold_much(moved, cat) or any(_feeds(each, cat) for each in moved[1:])):
             yield step, moved[1:]
+
+
+def _would_hold_much(steps: Sequence[Region], cat: Kernel) -> bool:
+    """Steps that wait keep their operands alive, such as each chunk of a loss's logits."""
+    held = {x for step in steps for x in step.reads if x.node and x not in cat.reads}
+    held.difference_update(*(step.writes for step in steps))
+    return sum(x.likely_bytes for x in held) > sum(x.likely_bytes for x in cat.writes)
 
 
 def _merged_with(reductions: Sequence[Kernel], pieces: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:

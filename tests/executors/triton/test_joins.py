@@ -169,3 +169,13 @@ def test_the_halves_of_rope_share_their_loads(triton, passes):
     triton.check(function, *operands)
     (kernel,) = passes[-1].regions
     assert kernel.source.count("tl.load(") == 4
+
+
+def test_reductions_do_not_wait_for_a_cat_with_large_operands_in_hand(triton, passes):
+    def function(x, weight):
+        return torch.cat([(chunk @ weight).logsumexp(-1) for chunk in x.chunk(3)])
+
+    triton.check(function, triton.randn(12, 8, grad=False), triton.randn(8, 200, grad=False))
+    (forward,) = passes
+    assert launches_of_joins(forward) == []
+    assert [x.name == "matmul" for x in forward.regions[:4]] == [True, False, True, False]
