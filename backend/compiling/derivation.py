@@ -18,11 +18,13 @@ from fusionbackend.lowering.autodiff.second_derivatives import gradient_program
 from fusionbackend.lowering.autodiff.vjp import active_values, reaching
 from fusionbackend.lowering.frontend.subgraph import Lowered
 from fusionbackend.lowering.ir import Node, Program
+from fusionbackend.lowering.ir.matching import base_of
 from fusionbackend.lowering.ir.stages import Context, Float8Request, Stage, Watcher, run_stages
 from fusionbackend.lowering.recording.records import TensorMeta
 from fusionbackend.lowering.symbolic.arithmetic import row_major_strides
 from fusionbackend.lowering.transforms.assumptions import Check, split_off_check
 from fusionbackend.lowering.transforms.attention.summaries import MaskSummary, split_off_summary
+from fusionbackend.lowering.transforms.heads.rescaling import gradients_of_inputs, rescale_in_place
 from fusionbackend.lowering.transforms.rows.proofs import early_values
 from fusionbackend.lowering.transforms.rows.skipping import RowFacts, Skipping, zero_rows
 from fusionbackend.lowering.unsupported import Unsupported
@@ -62,10 +64,12 @@ class Derivation:
         watch: Watcher | None,
         is_listed: bool = False,
         added: Sequence[int] = (),
+        spent: Sequence[int] = (),
     ) -> DerivedBackward:
         """If it `is_listed`, it runs on the rows whose cotangents can be nonzero.
 
-        It takes and adds to earlier gradients of the inputs at the `added` positions.
+        It takes and adds to earlier gradients of the inputs at the `added` positions, and may overwrite the
+        saved values at the `spent` ones.
         """
         (program, positions), border = self._adjoint(tuple(seeded)), self.passes.border
         context = dataclasses.replace(self.context, may_assume=may_assume, may_bound=False)
@@ -81,8 +85,16 @@ class Derivation:
             *[Stage("skip_rows", lambda _, context: self.skipping(seeded).rewritten(context))] * is_listed,
             *transforms.ON_BACKWARD,
             *[Stage("add_to_earlier", lambda program, _: added_to(earlier, program))] * bool(added),
+            *[Stage("rescale_in_place", functools.partial(rescale_in_place, spent))] * bool(spent),
         ]
         return DerivedBackward(*split_off_check(run_stages(stages, program, context, watch)), positions)
+
+    @property
+    def saved_gradients(self) -> list[int]:
+        """The positions of the saved values that backward would rather overwrite than copy."""
+        passes = self.passes
+        gradients = {base_of(passes.simplified[x]) for x in gradients_of_inputs(passes.source)}
+        return [position for position, value in enumerate(passes.saved) if value in gradients]
 
     def row_facts(self, seeded: Sequence[int]) -> tuple[RowFacts | None, bool]:
         """None if backward has no rows to skip. The flag says whether forward's inputs tell which."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusionbackend.executors.runtime.plan import PassFunction
+from fusionbackend.lowering import torch_internals
 from fusionbackend.runtime.accumulation import finish_adding
 from fusionbackend.runtime.live_rows import Counts, RowChoice
 
@@ -23,6 +24,8 @@ class Variant(NamedTuple):
     is_listed: bool = False
     # The inputs whose earlier gradients it takes after the cotangents, and adds to.
     added: tuple[int, ...] = ()
+    # The saved values that it may overwrite.
+    spent: tuple[int, ...] = ()
 
 
 class RowCounters(NamedTuple):
@@ -43,8 +46,13 @@ class Backwards:
     """Each pass is compiled when a call first needs it."""
 
     def __init__(
-        self, compile: Callable[[Variant], Backward], tensor_count: int, rows: RowCounters | None
+        self,
+        compile: Callable[[Variant], Backward],
+        tensor_count: int,
+        rows: RowCounters | None,
+        saved_gradients: Sequence[int],
     ) -> None:
+        self._saved_gradients = saved_gradients
         self._compile, self._tensor_count, self._rows = compile, tensor_count, rows
         self._passes: dict[Variant, Backward] = {}
         self._lock = threading.Lock()
@@ -66,7 +74,12 @@ class Backwards:
             is_started = early is not None and early.backward is self
             counts = early.counts if early and is_started else choice.start(late, arguments, is_repeated)
             lengths = choice.lengths(counts, arguments, is_repeated)
-        variant = Variant(bool(lengths), tuple(earlier))
+        for (
+            i
+        ) in self._saved_gradients:  # The original then lives on only if a hook or a retained graph has it.
+            arguments[i] = arguments[i].detach()
+        spent = tuple(i for i in self._saved_gradients if torch_internals.is_sole_owner(arguments[i]))
+        variant = Variant(bool(lengths), tuple(earlier), spent)
         if variant not in self._passes and len(self._passes) >= _MOST_PASSES:
             variant, earlier = Variant(bool(lengths)), {}
         with self._lock:

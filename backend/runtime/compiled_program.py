@@ -87,6 +87,7 @@ class ForwardSummary:
     # The saved values, as `Passes` numbers them, and which of them are the subgraph's own inputs.
     saved_numbers: list[list[int]]
     saved_inputs: list[int]
+    saved_gradients: list[int]
     saved_types: list[TensorType]
     saved_bytes: int
     # The devices whose generators forward draws from.
@@ -106,6 +107,7 @@ class ForwardSummary:
             derivation.differentiable,
             derivation.passes.saved_numbers,
             [position for position, value in enumerate(saved) if value.node is None],
+            derivation.saved_gradients,
             [value.type for value in saved],
             sum(value.likely_bytes for value in saved if value.node),
             list({node.output.device: None for node in forward.nodes if draws(node)}),
@@ -248,7 +250,10 @@ class CompiledProgram:
         """For the results in `cotangents`, which holds the strides of each one's."""
         seeded, strides = list(cotangents), [*self._saved_strides, *cotangents.values()]
         rows = self._compile_counters(seeded, strides) if self._source.compilation.options.skip_rows else None
-        return Backwards(functools.partial(self._compile_variant, seeded, strides), len(strides), rows)
+        # A check may run backward again.
+        gradients = [] if self._source.compilation.options.check else self.summary.saved_gradients
+        compile = functools.partial(self._compile_variant, seeded, strides)
+        return Backwards(compile, len(strides), rows, gradients)
 
     def _compile_counters(self, seeded: list[int], strides: list[Any]) -> RowCounters | None:
         source, detail = self._source, repr((self._saved_numbers, strides, seeded))

@@ -99,6 +99,9 @@ class Placement:
             lies_alike = same_layout(old.shape, self.strides_of(new) or (), self.buffers[old] or ())
             if lies_alike and sharers[self.buffer_of(new)] == 1:
                 self.updates.update(dict.fromkeys(self._updated_in_turn(self.buffer_of(new)), old))
+        # A program rescales only the inputs that it may overwrite.
+        rescalings = (node for node in self.program.nodes if node.prim is P.rescale)
+        self.updates.update((x.output, x.inputs[0]) for x in rescalings if x.inputs[0].node is None)
 
     def _updated_in_turn(self, buffer: Value) -> Iterator[Value]:
         """A buffer, and the earlier sums that a matmul or a scatter continues in it."""

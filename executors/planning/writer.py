@@ -316,7 +316,14 @@ class FunctionWriter:
     def _output(self, value: Value, outputs: set[Value]) -> str:
         buffer = self.placement.buffer_of(value)
         old = self.placement.updates.get(buffer)
-        if old and old.shape == buffer.shape and self._names[old] == self.name(buffer):
+        is_in_place = (
+            old and old.shape == buffer.shape == value.shape and self._names[old] == self.name(buffer)
+        )
+        if (
+            old
+            and is_in_place
+            and same_layout(old.shape, self._strides(old), self.placement.strides_of(value) or ())
+        ):
             return self.name(old)
         if buffer is value or buffer not in outputs:
             return self.operand(value)

@@ -75,13 +75,17 @@ def _emit_matmul(node: Node, writer: FunctionWriter) -> None:
         operands[0] = out
     name = writer.bind(getattr(torch, function), function)
     if node.params:
-        name, operands = writer.bind(_multiply_into_float32, "into_float32"), [name, *operands]
+        name, operands = writer.bind(_multiply_widely, "multiply_widely"), [name, *operands]
     writer.line(f"{name}({', '.join(operands)}, out={out})")
 
 
-def _multiply_into_float32(multiply: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> None:
+def _multiply_widely(multiply: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> None:
     """Where cuBLAS cannot give a float32 result, the product is rounded first, as it is in eager."""
     *addend, a, b = operands
+    if out.dtype is not torch.float32:  # The other narrow dtype, which cuBLAS never gives.
+        sums = torch.mm(a, b, torch.float32)
+        torch.add(sums, addend[0] if addend else 0, out=out)
+        return
     if a.dtype is torch.float16:
         is_offered = not torch.backends.cuda.matmul.allow_fp16_accumulation
     else:

@@ -8,7 +8,7 @@ from fusionbackend.lowering.ir import Node, Value
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.arithmetic import exact_quotient
 from fusionbackend.lowering.symbolic.sizes import Shape, hint
-from fusionbackend.lowering.symbolic.strides import dense_strides, memory_order, same_layout
+from fusionbackend.lowering.symbolic.strides import dense_strides, densified, memory_order, same_layout
 
 _ROW_MAJOR_SOLVERS = ("matrix_exp", "pseudoinverse")
 
@@ -41,6 +41,8 @@ class TorchLayouts(Layouts):
             orders = [memory_order(x.shape, s) for x, s in zip(node.inputs, operands) if s and x.rank == rank]
             order = channels_last if channels_last in orders else range(rank)
             return [dense_strides(value.shape, order) for value in node.outputs]
+        if node.prim is P.rescale and operands[0]:
+            return [densified(node.output.shape, operands[0])]
         if isinstance(node.prim, P.Solver) and node.prim.name not in _ROW_MAJOR_SOLVERS:
             return [_lapack_strides(value, node.inputs[0].rank) for value in node.outputs]
         return None

@@ -30,6 +30,7 @@ from fusionbackend.executors.triton.products.regions import ProductKernel, by_co
 from fusionbackend.executors.triton.products.skeleton import Skeleton
 from fusionbackend.executors.triton.products.thin import ThinKernel
 from fusionbackend.executors.triton.products.vectors import VectorKernel, with_siblings, with_vector_products
+from fusionbackend.executors.triton.rescaling import RescaleKernel
 from fusionbackend.executors.tuning import competition
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primitive, Program, Value
@@ -44,6 +45,7 @@ _SKELETONS = {
     P.listed_outer: OuterKernel,
     P.depthwise: depthwise.DepthwiseKernel,
     P.depthwise_sums: depthwise.DepthwiseKernel,
+    P.rescale: RescaleKernel,
 }
 _Generated = Kernel | Join | Pack | Skeleton | AttentionRegion
 

@@ -134,7 +134,7 @@ def _scattered_over_copies(copies: int, base: Value, updates: Value, *indices: V
 
 def _is_in_memory(base: Value) -> bool:
     base = base_of(base, P.permute)
-    return base.node is None or base.node.prim in (P.matmul, P.write_rows)
+    return base.node is None or base.node.prim in (P.matmul, P.write_rows, P.rescale)
 
 
 def _in_two_stages(

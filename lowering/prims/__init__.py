@@ -5,6 +5,8 @@ from fusionbackend.lowering.prims.attending import (
     attended,
     attention,
     attention_backward,
+    has_positive_scale,
+    scale_for,
     up_to_lengths,
 )
 from fusionbackend.lowering.prims.depthwise import depthwise, depthwise_sums
@@ -39,6 +41,7 @@ from fusionbackend.lowering.prims.linalg import (
     convolution,
     convolution_backward,
     matmul,
+    matmul_into,
     plain_product,
     rounding_of,
     turned_factors,
@@ -136,7 +139,13 @@ from fusionbackend.lowering.prims.scored import (
     tile_counts,
     tile_lists,
 )
-from fusionbackend.lowering.prims.shortcuts import shortcut, with_shortcut
+from fusionbackend.lowering.prims.shortcuts import (
+    known_gradients,
+    rescale,
+    rescaling_behind,
+    shortcut,
+    with_shortcut,
+)
 from fusionbackend.lowering.prims.solvers import Solver
 from fusionbackend.lowering.prims.sources import (
     TensorData,

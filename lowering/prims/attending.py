@@ -11,13 +11,14 @@ A last extra, "seed", may decide the dropout instead of torch's generator.
 three opaque values: the log-sum-exp and the two parts of the dropout state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
 from fusionbackend.lowering.prims import attention_kernels
+from fusionbackend.lowering.symbolic.sizes import hint
 from fusionbackend.lowering.unsupported import Unsupported
 
 # How many operands of a backward come before the query.
@@ -75,6 +76,14 @@ class AttentionBackward(Primitive):
 def attended(node: Node) -> Sequence[Value]:
     """The query, key, value and extras of an attention node, forward or backward."""
     return node.inputs[_STATE * (node.prim is attention_backward) :]
+
+
+def has_positive_scale(params: Mapping[str, Any]) -> bool:
+    return params["scale"] is None or params["scale"] > 0
+
+
+def scale_for(q: Value, scale: float | None) -> float:
+    return hint(q.shape[3]) ** -0.5 if scale is None else scale
 
 
 def up_to_lengths(node: Node, operands: Sequence[Value], lengths: Value) -> Sequence[Value]:

@@ -25,7 +25,8 @@ from fusionbackend.lowering.symbolic.sizes import Shape
 class Matmul(Primitive):
     """`a @ b` for matrices or batches of them, plus an addend of the result's type if one is given.
 
-    Once gradients are derived, `dtype` may ask for the float32 sums of narrower operands.
+    Once gradients are derived, `dtype` may ask for the float32 sums of narrower operands, or for those
+    rounded to the other narrow dtype.
     With `float8`, it and its gradients are to round their factors, which a later stage writes out.
     """
 
@@ -52,7 +53,9 @@ class Matmul(Primitive):
         addend: torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        a, b = a.to(dtype or a.dtype), b.to(dtype or a.dtype)
+        if dtype:
+            sums = self.reference(a.float(), b.float(), None if addend is None else addend.float())
+            return sums.to(dtype)
         if addend is None:
             return a @ b
         return (torch.addmm if a.dim() == 2 else torch.baddbmm)(addend, a, b)
@@ -143,6 +146,10 @@ matmul = Matmul("matmul")
 write_rows = WriteRows("write_rows")
 convolution = Convolution("convolution")
 convolution_backward = ConvolutionBackward("convolution_backward")
+
+
+def matmul_into(dtype: torch.dtype, a: Value, b: Value, *addend: Value) -> Value:
+    return matmul(a, b, *addend, **({} if dtype is a.dtype else {"dtype": dtype}))
 
 
 def rounding_of(node: Node) -> Rounding | None:

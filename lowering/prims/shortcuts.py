@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 import fusionbackend.lowering.prims as P
-from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Value, require
+from fusionbackend.lowering.ir import Kind, Node, Primal, Primitive, TensorType, Update, Value, require
+from fusionbackend.lowering.ir.matching import operand_of, unstretched
 
 
 class Shortcut(Primitive):
@@ -35,17 +36,56 @@ class Shortcut(Primitive):
         return result
 
     def vjp(self, primal: Primal, g: Value) -> list[Value | None]:
-        count = len(primal.inputs) // 2
         factor = P.reshape(g, shape=()) if g.numel == 1 else g
-        # An ignored label stops even an infinite cotangent, as in a mean over no labels.
         scaled = [
-            P.convert(P.where(P.eq(wide, 0), 0, wide * P.convert(factor, wide.dtype)), source.dtype)
-            for source, wide in zip(primal.inputs[1 : count + 1], map(P.widen, primal.inputs[count + 1 :]))
+            P.convert(_rescaled(P.widen(gradient), factor), source.dtype)
+            for source, gradient in known_gradients(primal.inputs)
         ]
-        return [g, *scaled, *[None] * count]
+        return [g, *scaled, *[None] * len(scaled)]
+
+
+class Rescale(Update):
+    """What `_rescaled` gives for a dense tensor and one number, rounded to the tensor's dtype."""
+
+    kind = Kind.LIBRARY
+
+    def infer(self, base: TensorType, factor: TensorType) -> TensorType:
+        require(all(size == 1 for size in factor.shape), "the factor is not one number")
+        return base
+
+    def update(self, base: torch.Tensor, factor: torch.Tensor) -> None:
+        base.copy_((base.to(factor.dtype) * factor.reshape(())).where(base != 0, 0))
+
+    def differentiable(self, node: Node) -> tuple[Sequence[Value], Sequence[Value]]:
+        return (), ()
 
 
 shortcut = Shortcut("shortcut")
+rescale = Rescale("rescale")
+
+
+def _rescaled(wide: Value, factor: Value) -> Value:
+    """An ignored label stops even an infinite cotangent, as in a mean over no labels."""
+    return P.where(P.eq(wide, 0), 0, wide * P.convert(factor, wide.dtype))
+
+
+def rescaling_behind(value: Value) -> tuple[Value, Value] | None:
+    """The gradient and the number of which a shortcut's rule has made `value`."""
+    choice = (operand_of(value, P.convert) or value).made_by(P.where)
+    test, product = (
+        (choice.inputs[0].made_by(P.eq), choice.inputs[2].made_by(P.mul)) if choice else (None,) * 2
+    )
+    if not (choice and test and product and test.inputs[0] is product.inputs[0]):
+        return None
+    (wide, zero), factor = test.inputs, unstretched(product.inputs[1])
+    is_same = P.constant_value(zero) == P.constant_value(choice.inputs[1]) == 0 and factor.numel == 1
+    return (operand_of(wide, P.convert) or wide, factor) if is_same else None
+
+
+def known_gradients(operands: Sequence[Value]) -> list[tuple[Value, Value]]:
+    """The pairs that `with_shortcut` was given."""
+    count = len(operands) // 2
+    return list(zip(operands[1 : count + 1], operands[count + 1 :]))
 
 
 def with_shortcut(result: Value, gradients: Sequence[tuple[Value, Value]]) -> Value:

@@ -1,4 +1,4 @@
-"""Products of a large bfloat16 matrix and a thin float32 one, with float32's accuracy on tensor cores."""
+"""Products of a large 16-bit matrix and a thin float32 one, with float32's accuracy on tensor cores."""
 
 import enum
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import torch
 
 import fusionbackend.lowering.prims as P
 from fusionbackend.lowering.ir import Kind, Node, Primitive, TensorType, Value, require
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.prims.pointwise import Pointwise
 
 
@@ -45,7 +46,7 @@ class ThinProduct(Primitive):
     kind = Kind.LIBRARY
 
     def infer(self, large: TensorType, thin: TensorType) -> TensorType:
-        require(large.dtype is torch.bfloat16 and len(large.shape) == 2, "the first operand does not fit")
+        require(large.dtype in LOW_PRECISION and len(large.shape) == 2, "the first operand does not fit")
         return P.matmul.infer(large.with_dtype(torch.float32), thin)
 
     def reference(self, large: torch.Tensor, thin: torch.Tensor) -> torch.Tensor:

@@ -119,6 +119,7 @@ from fusionbackend.lowering.torch_internals.tensors import (
     holds_its_elements,
     is_fake,
     is_plain_tensor,
+    is_sole_owner,
     is_wrapper_type,
     known_data,
     likeness_test,

@@ -87,6 +87,12 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor has its memory."""
+    storage = tensor.untyped_storage()  # It counts as an owner too.
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
 def memory_identity(tensor: torch.Tensor) -> int:
     """Its storage's, or its own if it has no plain storage."""
     return storage_identity(tensor) if is_plain_tensor(tensor) else id(tensor)

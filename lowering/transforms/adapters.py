@@ -1,4 +1,4 @@
-"""Float32 matmuls of low rank beside bfloat16 activations, as in LoRA, need no float32 copy of those."""
+"""Float32 matmuls of low rank beside 16-bit activations, as in LoRA, need no float32 copy of those."""
 
 import functools
 import operator
@@ -9,10 +9,10 @@ import torch
 
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Context, Node, Program, Rewriter, Value, rewrite
-from fusionbackend.lowering.ir.matching import Uses, base_of, chain_to, viewed_as
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
+from fusionbackend.lowering.ir.matching import Uses, base_of, chain_to, operand_of, viewed_as
 from fusionbackend.lowering.symbolic.sizes import Shape, Size, depends_on_data, hint
 
-_NARROW = torch.bfloat16
 _MOST_RANK = 256
 # With fewer rows or columns, the kernels that cut the pieces would take longer than the product.
 _LEAST_SIDE = 64
@@ -87,11 +87,11 @@ def _is_widened(value: Value) -> bool:
     base = base_of(value, *_KEEP_ELEMENTS, P.narrow)
     if factored := _factored(base):
         return _is_widened(factored[0])
-    return (cast := base.made_by(P.convert)) is not None and cast.inputs[0].dtype is _NARROW
+    return (cast := base.made_by(P.convert)) is not None and cast.inputs[0].dtype in LOW_PRECISION
 
 
 def _narrowed(value: Value) -> tuple[Value, list[Value]]:
-    """A bfloat16 tensor, and the numbers that it is to be multiplied by."""
+    """A 16-bit tensor, and the numbers that it is to be multiplied by."""
     base, views = chain_to(value, *_KEEP_ELEMENTS, P.narrow)
     if factored := _factored(base):
         (narrow, scales), factor = _narrowed(factored[0]), factored[1]
@@ -101,22 +101,24 @@ def _narrowed(value: Value) -> tuple[Value, list[Value]]:
 
 
 def round_short_products(program: Program, context: Context) -> Program:
-    """A product with few terms, which is only rounded to bfloat16, needs 16 bits of each factor.
+    """A product with few terms, which is only rounded to 16 bits, needs 16 significant bits of each factor.
 
     Three products of their pieces give those, and make one bfloat16 matmul that can add to another's result.
     """
     uses, copies = Uses(program), Rewriter(program)
 
-    def leads_to_product(value: Value, may_add: bool = True) -> bool:
+    def leads_to_product(value: Value, added: torch.dtype | None = None) -> bool:
+        """A tensor of the dtype `added` may be added on the way."""
         node = value.node
         if node is None or not uses.is_single(value):
             return False
         if node.prim in _KEEP_ELEMENTS:
-            return leads_to_product(node.inputs[0], may_add)
+            return leads_to_product(node.inputs[0], added)
         if factored := _factored(value):
-            return leads_to_product(factored[0], may_add=False)
-        if node.prim is P.add and may_add:
-            return any(_is_plain(a) and is_only_scaled(b) for a, b in (node.inputs, node.inputs[::-1]))
+            return leads_to_product(factored[0])
+        if node.prim is P.add and added:
+            pairs = node.inputs, node.inputs[::-1]
+            return any(_dtype_before(a) is added and is_only_scaled(b) for a, b in pairs)
         is_short = _is_wide_product(node) and _is_low_rank(node.inputs[0].shape[1], value.shape)
         return is_short and len(node.inputs) == 2 and context.generates(P.thin_product, value.device)
 
@@ -125,40 +127,49 @@ def round_short_products(program: Program, context: Context) -> Program:
         base = base_of(value, *_KEEP_ELEMENTS)
         while (factored := _factored(base)) and factored[1].kept is None:
             base = base_of(factored[0], *_KEEP_ELEMENTS)
-        return base.made_by(P.matmul) is not None and leads_to_product(value, may_add=False)
+        return base.made_by(P.matmul) is not None and leads_to_product(value)
 
-    def rounded(value: Value, scales: Sequence[Value] = (), addend: Value | None = None) -> Value:
+    def rounded(
+        value: Value, dtype: torch.dtype, scales: Sequence[Value] = (), addend: Value | None = None
+    ) -> Value:
         node = value.node
         assert node
         if node.prim in _KEEP_ELEMENTS:
             inner = addend and _before(node, addend)
-            return node.prim(rounded(node.inputs[0], scales, inner), **node.params)
+            return node.prim(rounded(node.inputs[0], dtype, scales, inner), **node.params)
         if factored := _factored(value):
             rest, (scale, kept) = factored
-            return _masked(rounded(rest, [*scales, copies[scale]], addend), kept and copies[kept])
+            # An element that the mask drops must not overflow first.
+            before = torch.float32 if kept and dtype is torch.float16 else dtype
+            product = rounded(rest, before, [*scales, copies[scale]], addend)
+            return P.convert(_masked(product, kept and copies[kept]), dtype)
         if node.prim is P.add:
-            plain, rest = node.inputs if _is_plain(node.inputs[0]) else node.inputs[::-1]
-            return rounded(rest, addend=_narrowed(copies[plain])[0])
+            plain, rest = node.inputs if _dtype_before(node.inputs[0]) else node.inputs[::-1]
+            return rounded(rest, dtype, addend=_narrowed(copies[plain])[0])
         (a, b), high = map(copies.__getitem__, node.inputs), P.Piece.HIGH
         left = P.pieces_of(_scaled(a, scales), 1, (high, P.Piece.FINITE_HIGH, P.Piece.MIDDLE))
         right = P.pieces_of(b, 0, (high, P.Piece.MIDDLE, P.Piece.FINITE_HIGH))
         terms = 3 * b.shape[0]
         factors = P.reshape(left, shape=(a.shape[0], terms)), P.reshape(right, shape=(terms, b.shape[1]))
-        return P.matmul(*factors, *filter(None, [addend]))
+        return P.matmul_into(dtype, *factors, *filter(None, [addend]))
 
     casts = {
         node
         for node in program.nodes
-        if node.prim is P.convert and node.output.dtype is _NARROW and leads_to_product(node.inputs[0])
+        if node.prim is P.convert and node.output.dtype in LOW_PRECISION
+        if leads_to_product(node.inputs[0], node.output.dtype)
     }
-    return (
-        copies.run(lambda node, _: [rounded(node.inputs[0])] if node in casts else None) if casts else program
-    )
+
+    def rule(node: Node, operands: list[Value]) -> list[Value] | None:
+        return [rounded(node.inputs[0], node.output.dtype)] if node in casts else None
+
+    return copies.run(rule) if casts else program
 
 
-def _is_plain(value: Value) -> bool:
-    """Whether it is a bfloat16 tensor, only widened."""
-    return _is_widened(value) and not _factored(base_of(value, *_KEEP_ELEMENTS, P.narrow))
+def _dtype_before(value: Value) -> torch.dtype | None:
+    """That of the tensor which `value` is only a cast of."""
+    source = operand_of(base_of(value, *_KEEP_ELEMENTS, P.narrow), P.convert)
+    return source.dtype if source else None
 
 
 def _before(view: Node, x: Value) -> Value:

@@ -123,6 +123,13 @@ def exp2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Five instructions. The quarters keep the reciprocal a normal number where the result is subnormal."""
+    quarter = tl.fma(exp2(x * -1.4426950408889634), 0.25, 0.25)
+    return 0.25 * (_approximately("rcp.approx.ftz", quarter) if _ON_GPU else 1.0 / quarter)
+
+
+@triton.jit
 def quick_tanh(x: tl.tensor) -> tl.tensor:
     """Its absolute error is about 2**-22."""
     divisor = exp2(x * 2.8853900817779268) + 1.0

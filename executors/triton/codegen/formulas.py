@@ -52,6 +52,7 @@ _FLOAT32 = {
     "div": "tl.div_rn({0}, {1})",
     "reciprocal": "tl.div_rn(tl.full([], 1.0, tl.float32), {0})",
     "sqrt": "tl.sqrt_rn({0})",
+    "sigmoid": "fb.sigmoid({0})",
     "tanh": "fb.tanh({0})",
     "piece": "fb.piece({0}, {1})",
     # For the scores of attention in float16 and in bfloat16.

@@ -279,6 +279,8 @@ def neighbours(schedule: Schedule) -> list[Schedule]:
         replace(schedule, row_block=height, column_block=width, warps=warps)
         for height, width in tiles
         for warps in (schedule.warps // 2, schedule.warps, schedule.warps * 2)
-        if 1 <= warps <= 32 and 32 * warps <= height * width <= 32 * 64 * warps
+        if 1 <= warps <= 32
     )
-    return [each for each in candidates if each != schedule]
+    return [
+        x for x in candidates if x != schedule and x.threads <= x.row_block * x.column_block <= 64 * x.threads
+    ]

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import torch
+
 from fusionbackend.executors.interface import Executor
 from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.triton.codegen.body import Body, Domain
@@ -51,6 +53,10 @@ class ThinKernel(Skeleton):
             x = printer.loaded(large, (ROW, along), [*on_rows, *printer.below(along, terms, tile.depth)])
             inside = [*printer.below(down, terms, tile.depth), *on_columns]
             high, middle, low = (printer.loaded(pieces, (down, str(i), side), inside) for i in range(3))
+            if node.inputs[0].dtype is torch.float16:  # Two bfloat16 numbers add up to it.
+                whole, x = x, printer.fresh(f"{x}.to(tl.float32).to(tl.bfloat16)")
+                rest = printer.fresh(f"({whole}.to(tl.float32) - {x}.to(tl.float32)).to(tl.bfloat16)")
+                line(f"rest = fb.dot_onto({rest}, {high}, fb.dot_onto({rest}, {middle}, rest))")
             # Tensor cores round their running sums towards zero. Triton would move an addition into them.
             line(f"negated -= fb.dot({x}, {high})")
             line(f"rest = fb.dot_onto({x}, {middle}, fb.dot_onto({x}, {low}, rest))")

@@ -13,7 +13,6 @@ from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.ir import Context, Node, Program, Rewriter, Value
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.ir.matching import base_of, unstretched
-from fusionbackend.lowering.symbolic.sizes import hint
 from fusionbackend.lowering.transforms.assumptions import assume_none
 from fusionbackend.lowering.transforms.attention.flags import Flagger
 from fusionbackend.lowering.transforms.attention.grouping import grouped
@@ -63,7 +62,7 @@ class _Rewriter(Rewriter):
     ) -> Sequence[Value] | None:
         q, k, v, *extras = operands
         # Kernels apply their flags before the scale, which would undo them if it is not positive.
-        takes_flags = params["scale"] is None or params["scale"] > 0
+        takes_flags = P.has_positive_scale(params)
         # Matmuls work in float32. The fused kernels round more, but far less than a projection has already.
         if is_alternative and not (takes_flags and all(map(self._flagger.is_costly, (q, k)))):
             return None
@@ -92,7 +91,7 @@ class _Rewriter(Rewriter):
         **_: object,
     ) -> Value:
         def change(products: Value) -> Value:
-            factor = hint(q.shape[3]) ** -0.5 if scale is None else scale
+            factor = P.scale_for(q, scale)
             scores = P.widen(products) * factor + P.widen(P.broadcast_to(bias, products.shape))
             is_past = P.le(P.positions(scores, 3), P.positions(scores, 2))
             return P.where(is_past, scores, -torch.inf) if causal else scores

@@ -20,6 +20,8 @@ from fusionbackend.lowering.transforms.float8.scaling import (
 
 # The error of fast sums grows with their length. Up to here it is small beside that of the factors.
 _MOST_FAST_TERMS = 1 << 15
+# Times the largest sum of 2**22 products of float8 numbers, it is still a float32 number.
+_MOST_SCALE = 2.0**80
 
 
 def multiply_in_float8(program: Program, context: Context) -> Program:
@@ -68,7 +70,19 @@ def _product(a: Scaled, b: Scaled, bias: list[Value], dtype: torch.dtype) -> Val
     terms = a.numbers.shape[1]
     left, right = (_padded(x.numbers, dim, _shortfall(terms)) for x, dim in ((a, 1), (b, 0)))
     is_fast = isinstance(terms, int) and terms <= _MOST_FAST_TERMS
-    return P.scaled_matmul(left, right, a.scale, b.scale, *bias, dtype=dtype, is_fast=is_fast)
+    scales = (a.scale, b.scale) if a.scale.numel == b.scale.numel == 1 else _balanced(a.scale, b.scale)
+    return P.scaled_matmul(left, right, *scales, *bias, dtype=dtype, is_fast=is_fast)
+
+
+def _balanced(by_row: Value, by_column: Value) -> tuple[Value, Value]:
+    """The library applies them in turn, so a huge one hands a power of two over to the other."""
+
+    def excess(scales: Value) -> Value:
+        largest = P.amax(P.where(P.lt(scales, torch.inf), scales, 0), dims=(0, 1))
+        return P.maximum(largest * (1 / _MOST_SCALE), 1)
+
+    shift = excess(by_column) / excess(by_row)
+    return by_row * shift, by_column / shift
 
 
 def _padded(x: Value, dim: int, zeros: Size) -> Value:

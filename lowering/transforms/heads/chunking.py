@@ -32,9 +32,9 @@ SMALLEST_RECOMPUTED_BYTES = 256 << 20
 _CHUNK_BYTES = 512 << 20
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 32
 # The roundings of a sum of five terms have 1.7 times the error of one.
-_NARROW_CHUNKS = (3, 4, 5)
-# Whole tiles for cuBLAS.
-_ROW_MULTIPLE = 128
+_NARROW_CHUNKS = (2, 3, 4, 5)
+# Whole pairs of tiles for cuBLAS, or whole tiles.
+_ROW_MULTIPLES = (256, 128)
 _RECOMPUTED = Scope("chunks of a loss", Recompute.ALL)
 # The name is the same, so that what the gradients read does not count as leaving the chunk.
 _SAVED = _RECOMPUTED._replace(recompute=Recompute.NONE)
@@ -134,18 +134,18 @@ def _chunk_count(logits: int, trained: Sequence[Value]) -> tuple[int, bool]:
         raise StaysWhole("they take less memory than their weight's gradient")
 
     def peak(count: int, is_wide: bool = False) -> int:
-        """Forward holds the sums and a chunk. Backward holds the sums and the gradients that it returns."""
+        """Forward holds the sums and a chunk. Backward may hold the sums and a scaled copy."""
         return (wide if is_wide else weights) + max(logits // count, weights)
 
     count = min(max(-(-logits // _CHUNK_BYTES), _FEWEST_CHUNKS), _MOST_CHUNKS)
-    if peak(count, is_wide=True) < peak(_NARROW_CHUNKS[0]):
+    if peak(count, is_wide=True) < peak(_FEWEST_CHUNKS - 1):
         return count, True
     return min(_NARROW_CHUNKS, key=peak), False
 
 
 def _spans(rows: Size, count: int) -> list[tuple[Size, Size]]:
     """The start and length of each chunk. Some are empty if a later call has few rows."""
-    unit = _ROW_MULTIPLE if hint(rows) >= 4 * _ROW_MULTIPLE * count else 1
+    unit = next((each for each in _ROW_MULTIPLES if hint(rows) >= 4 * each * count), 1)
     bounds = [*(unit * floor_div(index * rows, unit * count) for index in range(count)), rows]
     return [(start, end - start) for start, end in itertools.pairwise(bounds)]
 

@@ -94,5 +94,5 @@ def added_up(so_far: Value | None, part: Value, is_wide: bool) -> Value:
     """A product is added in its matmul, and laid out like the weight that it is the gradient of."""
     product = P.plain_product(part)
     if factors := product.inputs if product else P.turned_factors(part):
-        return add_product(so_far, factors, is_wide)
+        return add_product(so_far, factors, part.dtype, is_wide)
     return P.widen(part) if so_far is None else so_far + P.widen(part)

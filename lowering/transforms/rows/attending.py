@@ -21,7 +21,7 @@ _TURN = (2, 1, 0, 3)
 
 def suits_list(node: Node, rows: Rows) -> bool:
     is_closed = isinstance(rows.members, Attended) and rows.dims == (0, 2)
-    is_plain = not node.params["dropout"] and (node.params["scale"] is None or node.params["scale"] > 0)
+    is_plain = not node.params["dropout"] and P.has_positive_scale(node.params)
     return is_closed and is_plain and hint(node.output.shape[2]) <= _LONGEST
 
 
@@ -30,7 +30,7 @@ def attend_on_list(
 ) -> Value | None:
     """Query, key and value are listed, and so is the result. None if attention should take all rows."""
     q, k, v = (P.permute(x, dims=_TURN) for x in operands[:3])
-    (batch, heads, length, width), (places, in_use) = node.inputs[0].shape, lists.places(rows)
+    (batch, heads, length, _), (places, in_use) = node.inputs[0].shape, lists.places(rows)
     if not scorer.suits(q.type, k.type, v.type):
         return None
     bias, is_ragged = None, not isinstance(length, int)
@@ -45,7 +45,7 @@ def attend_on_list(
     # The spare slots are a sequence of their own.
     own = P.eq(*_pairs(P.where(in_use, P.trunc_div(places, P.full_like(places, length)), -1)))
     own = own & _is_past(places) if node.params["causal"] else own
-    scale = hint(width) ** -0.5 if node.params["scale"] is None else node.params["scale"]
+    scale = P.scale_for(q, node.params["scale"])
 
     def change(products: Value) -> Value:
         scores = P.widen(products) * scale

@@ -1,5 +1,6 @@
 """Copies a program so that some of its nodes run on lists of rows."""
 
+import functools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from fusionbackend.lowering.transforms.rows.attending import attend_on_list, sui
 from fusionbackend.lowering.transforms.rows.dims import embedded, with_rows
 from fusionbackend.lowering.transforms.rows.places import Lists
 from fusionbackend.lowering.transforms.rows.proofs import operand_rows
+from fusionbackend.lowering.transforms.rows.remaking import Recipe
 from fusionbackend.lowering.transforms.rows.sets import Rows
 
 
@@ -23,6 +25,8 @@ class Choices:
     sparse: set[Node] = field(default_factory=set)
     # Attention takes whole tensors, but may stop in each sequence after the last of these.
     queries: dict[Node, Rows] = field(default_factory=dict)
+    # The inputs whose listed rows are computed again.
+    recipes: dict[Value, Recipe] = field(default_factory=dict)
 
 
 def _index_has(gather: Node, rows: Rows) -> bool:
@@ -104,7 +108,29 @@ class Listing:
         # In backward, forward has already checked the indices of the rows that are left out.
         if node and node.prim is P.gather and self._builder.values_only and _index_has(node, rows):
             return P.gather(self.whole(node.inputs[0]), *(self._on(x, rows) for x in node.inputs[1:]))
-        return self._lists.listed(self.whole(value), rows)
+        recipe = self._choices.recipes.get(value)
+        return (recipe and self._remade(recipe, rows)) or self._lists.listed(self.whole(value), rows)
+
+    def _remade(self, recipe: Recipe, rows: Rows) -> Value | None:
+        """None if some step does not take these rows by themselves."""
+
+        @functools.cache
+        def on(value: Value, rows: Rows) -> Value | None:
+            if value in recipe.saved:
+                return self._on(recipe.saved[value], rows)
+            if (number := P.constant_value(value)) is not None:
+                shape = with_rows(value.shape, rows.dims, self._lists.length(rows.members))
+                return P.full(self._builder, number, value.type.with_shape(shape))
+            node = value.node
+            assert node
+            operands = [
+                each and on(x, each) for x, each in zip(node.inputs, operand_rows(node, rows) or [None])
+            ]
+            if not all(operands) or embedded(node, rows):
+                return None
+            return self._applied(node, rows, list(filter(None, operands)))[0]
+
+        return on(recipe.result, rows)
 
     def whole(self, value: Value) -> Value:
         """Views stay views, so that repeated heads are not spread out as copies."""

@@ -21,7 +21,7 @@ from fusionbackend.lowering.transforms.rows.sets import (
     RowSet,
     root_of,
 )
-from fusionbackend.lowering.transforms.rows.visibility import Visibility
+from fusionbackend.lowering.transforms.rows.visibility import Visibility, last_of
 
 
 def _flat(x: Value) -> Value:
@@ -35,6 +35,10 @@ def _stored(x: Value) -> Value:
 
 def _count(flags: Value) -> Value:
     return P.sum(P.convert(flags, torch.int64), dims=(0,))
+
+
+def _by_sequence(flags: Value, shape: Shape, is_turned: bool) -> Value:
+    return P.transpose(P.restated_as(flags, shape[::-1])) if is_turned else P.restated_as(flags, shape)
 
 
 def _by_row(flags: Value, like: Value) -> Value:
@@ -79,9 +83,8 @@ class Flags:
             )
             return P.gather(repeated, self.whole(rows.order)) if rows.order else repeated
         if isinstance(rows, Attended):
-            turn = P.transpose if rows.is_turned else lambda x: x
-            live = turn(P.restated_as(first, rows.shape[::-1] if rows.is_turned else rows.shape))
-            return _flat(turn(self._visibility.closed(live, self._copies)))
+            closed = self._visibility.closed(_by_sequence(first, rows.shape, rows.is_turned), self._copies)
+            return _flat(P.transpose(closed) if rows.is_turned else closed)
         second = P.restated_as(self.of(rows.second), first.shape)
         assert isinstance(rows, Both | Either)
         if isinstance(rows, Either):
@@ -136,11 +139,8 @@ class Lists:
 
     def _lengths_of_sequences(self, rows: Rows, shape: Shape) -> Value:
         """How far the rows reach in each sequence of a batch. Libraries want at least one in each."""
-        flags = self._flags.of(rows.members)
-        is_turned = rows.dims == (2, 0)
-        live = P.transpose(P.restated_as(flags, shape[::-1])) if is_turned else P.restated_as(flags, shape)
-        last = P.amax(P.where(live, P.positions(live, 1), 0), dims=(1,))
-        return _flat(P.convert(last + 1, torch.int32))
+        live = _by_sequence(self._flags.of(rows.members), shape, is_turned=rows.dims == (2, 0))
+        return _flat(P.convert(last_of(live, 0) + 1, torch.int32))
 
     def listed(self, x: Value, rows: Rows) -> Value:
         (places, _, slots), flags = self._indices(rows.members), self._flags.of(rows.members)

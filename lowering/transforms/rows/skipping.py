@@ -16,6 +16,7 @@ from fusionbackend.lowering.transforms.rows.dims import PRODUCTS, embedded
 from fusionbackend.lowering.transforms.rows.listing import Choices, Listing
 from fusionbackend.lowering.transforms.rows.places import Flags, Lists
 from fusionbackend.lowering.transforms.rows.proofs import Zeros, early_values, needed_rows, operand_rows
+from fusionbackend.lowering.transforms.rows.remaking import recipes_for
 from fusionbackend.lowering.transforms.rows.sets import (
     Embedded,
     Known,
@@ -61,7 +62,7 @@ class RowFacts(NamedTuple):
 class Skipping(Choices):
     program: Program
     early: Container[Value]
-    stem: str
+    is_forward: bool = False
     # Where the proof ends, if matmuls follow.
     obstacle: Node | None = None
     # How often its work is done. What a forward skips, its backward does twice more.
@@ -88,7 +89,7 @@ class Skipping(Choices):
         parts = (part for root in self.roots for part in parts_of(root))
         return any(isinstance(part, Marked) and part.marks in self.carriers for part in parts)
 
-    @property
+    @functools.cached_property
     def _wait(self) -> float:
         products = [node for node in self.program.nodes if node.prim in PRODUCTS]
         if not (any(x.output.device.type == "cuda" for x in products) and self._is_counted_late):
@@ -97,7 +98,7 @@ class Skipping(Choices):
 
     @property
     def _is_counted_late(self) -> bool:
-        return self.stem == _NEEDED or self.reads_cotangents
+        return self.is_forward or self.reads_cotangents
 
     @property
     def is_worth_it(self) -> bool:
@@ -134,12 +135,12 @@ class Skipping(Choices):
     def rewritten(self, context: Context) -> Program:
         """After the program's own sizes it takes the length of each list, in units."""
         builder, roots, (_, facts) = Builder(values_only=self.program.values_only), self.roots, self.counter
-        names = [f"{self.stem}{index}" for index in range(len(roots))]
+        names = [f"{_NEEDED if self.is_forward else _LIVE}{index}" for index in range(len(roots))]
         likely = (max(hint(total) // (2 * facts.unit), 2) for total in facts.totals)
         lengths = {root: facts.unit * symbol(name, n, 1) for root, name, n in zip(roots, names, likely)}
         copies, flags = self._flags(builder)
         # A backward's attention reads what its forward has left in the library's own layout.
-        scorer = Scorer(builder, context) if self.stem == _NEEDED else None
+        scorer = Scorer(builder, context) if self.is_forward else None
         inputs = {x: copies[x] for x in self.program.inputs}
         listing = Listing(self, Lists(flags, lengths), inputs, builder, scorer)
         flags.whole = listing.whole
@@ -185,7 +186,7 @@ def unneeded_rows(program: Program, constant_inputs: Collection[Value]) -> Skipp
     # Every node from a mask up to a matmul must run on a list. Rows of zeros could make NaN in it.
     useful = {part for rows in set(reached) for part in parts_of(rows)}
     skipping = Skipping(
-        program, early, _NEEDED, passes=3 if len(constant_inputs) < len(program.inputs) else 1
+        program, early, is_forward=True, passes=3 if len(constant_inputs) < len(program.inputs) else 1
     )
     if useful:
         skipping.add_needed(needed_rows(program, {}, early, lambda known: _first_among(known, useful)))
@@ -198,11 +199,11 @@ def zero_rows(program: Program, sources: Mapping[Value, Value], early_inputs: Co
     `sources` has forward's value for each input that is saved. The other inputs are cotangents.
     """
     if _has_found_sizes(program) or not _is_enough(program.nodes):
-        return Skipping(program, (), _LIVE)
+        return Skipping(program, ())
     # What forward has listed already holds no more rows than it needs.
     early = {x for x in early_values(program.nodes, early_inputs) if not _is_listed(x)}
     zeros = Zeros(program, program.inputs[len(sources) :], early, sources)
-    skipping, roots = Skipping(program, early, _LIVE, carriers=zeros.known), set[RowSet]()
+    skipping, roots = Skipping(program, early, carriers=zeros.known), set[RowSet]()
     for node in (node for node in program.nodes if node.prim in PRODUCTS):
         sets = [*zeros.known.get(node.output, {}).values(), *(x.members for _, x in zeros.summed_rows(node))]
         roots.update(map(root_of, sets[:1]))
@@ -213,6 +214,7 @@ def zero_rows(program: Program, sources: Mapping[Value, Value], early_inputs: Co
     skipping.add_needed(needed_rows(program, skipping.operands, (), lambda known: _first_among(known, roots)))
     for node in (node for node in program.nodes if node.prim in BACKWARDS):
         skipping.operands.pop(node, None)
+    skipping.recipes = recipes_for(program, sources, skipping.results)
     skipping.obstacle = _obstacle(program, zeros, skipping)
     return skipping
 

@@ -146,6 +146,10 @@ def _whole_sequences(live: Value) -> Value:
     return P.broadcast_to(_any(live, (1,)), live.shape)
 
 
+def last_of(live: Value, otherwise: int) -> Value:
+    """In each sequence."""
+    return P.amax(P.where(live, P.positions(live, 1), otherwise), dims=(1,))
+
+
 def _up_to_last(live: Value) -> Value:
-    places = P.positions(live, 1)
-    return P.le(places, P.amax(P.where(live, places, -1), dims=(1,)))
+    return P.le(P.positions(live, 1), last_of(live, -1))

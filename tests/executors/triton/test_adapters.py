@@ -1,4 +1,4 @@
-"""Float32 matmuls of low rank beside bfloat16 activations."""
+"""Float32 matmuls of low rank beside 16-bit activations."""
 
 import random
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fusionbackend.executors.triton.products.thin import ThinKernel
 
 HALF = torch.bfloat16
+EACH_DTYPE = pytest.mark.parametrize("dtype", [HALF, torch.float16], ids=["bfloat16", "float16"])
 INF, NAN = float("inf"), float("nan")
 
 
@@ -22,8 +23,8 @@ def adapted(x, weight, down, up, dropout=0.0):
     )
 
 
-def adapter(target, rank=8, width=72, out=136):
-    weight = target.randn(out, width, dtype=HALF, grad=False) / 8
+def adapter(target, rank=8, width=72, out=136, dtype=HALF):
+    weight = target.randn(out, width, dtype=dtype, grad=False) / 8
     return weight, target.randn(rank, width), target.randn(out, rank)
 
 
@@ -31,11 +32,12 @@ def error(got, exact):
     return ((got.double() - exact).norm() / exact.norm()).item()
 
 
+@EACH_DTYPE
 @pytest.mark.parametrize("seed", range(4))
-def test_a_thin_product_has_the_accuracy_of_float32(triton, always, seed):
+def test_a_thin_product_has_the_accuracy_of_float32(triton, always, seed, dtype):
     rng, most = random.Random(seed), 9000 if triton.device == "cuda" else 700
     rows, terms, rank = rng.randint(160, most // 3), rng.randint(160, most), rng.choice([1, 5, 16, 40, 72])
-    x, thin = matrix(triton, rng, rows, terms, HALF).detach(), triton.randn(terms, rank, grad=False)
+    x, thin = matrix(triton, rng, rows, terms, dtype).detach(), triton.randn(terms, rank, grad=False)
     x, thin = (x.abs(), thin.abs()) if seed % 2 else (x[:, ::2], thin[::2])
     function = (lambda x, thin: x.float() @ thin) if seed < 2 else (lambda x, thin: (thin.T @ x.T.float()).T)
     exact = x.double() @ thin.double()
@@ -43,10 +45,11 @@ def test_a_thin_product_has_the_accuracy_of_float32(triton, always, seed):
     assert (generated("thin"), library_products()) == ([["thin_matmul"]], [0])
 
 
-def test_an_adapter_with_changing_rows_keeps_no_float32_copy(triton, always):
-    compiled, weights = triton.compile(adapted, dynamic=None), adapter(triton)
+@EACH_DTYPE
+def test_an_adapter_with_changing_rows_keeps_no_float32_copy(triton, always, dtype):
+    compiled, weights = triton.compile(adapted, dynamic=None), adapter(triton, dtype=dtype)
     for length in (40, 35):
-        x, saved = triton.randn(2, length, 72, dtype=HALF), []
+        x, saved = triton.randn(2, length, 72, dtype=dtype), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x, saved=saved: saved.append(x) or x, lambda x: x
         ):
@@ -55,24 +58,27 @@ def test_an_adapter_with_changing_rows_keeps_no_float32_copy(triton, always):
             ]
         runs.append((y := adapted(x, *weights), *torch.autograd.grad(y, (x, *weights[1:]), cotangent_for(y))))
         # Few results round the other way, and the adapter's gradients are rounded nowhere.
-        assert (runs[0][0] != runs[1][0]).float().mean() < 0.01
+        assert (runs[0][0] != runs[1][0]).float().mean() < 0.01 * torch.finfo(HALF).eps / torch.finfo(
+            dtype
+        ).eps
         assert all(error(*pair) < limit for *pair, limit in zip(*runs, (5e-4, 3e-3, 1e-6, 1e-6)))
         assert all(each.numel() < x.numel() for each in saved if each.dtype is torch.float32)
     assert generated()[::2] == [["matmul_low_rank"]] * 2
     assert generated("thin") == [["thin_matmul"]] * 4
 
 
+@EACH_DTYPE
 @pytest.mark.parametrize("value", [INF, -INF, NAN, 3.4e38], ids=str)
-def test_what_is_not_finite_is_as_in_eager(triton, always, value):
+def test_what_is_not_finite_is_as_in_eager(triton, always, value, dtype):
     def function(x, wide, thin, short):
-        return x.float() @ thin, (wide @ short).bfloat16()
+        return x.float() @ thin, (wide @ short).to(dtype)
 
-    x, wide = triton.randn(64, 64, dtype=HALF, grad=False) / 8, triton.randn(64, 4, grad=False) / 8
+    x, wide = triton.randn(64, 64, dtype=dtype, grad=False) / 8, triton.randn(64, 4, grad=False) / 8
     thin, short = triton.randn(64, 4, grad=False) / 8, triton.randn(4, 64, grad=False) / 8
     # These have no small pieces.
     thin[3], short[0] = 0.5, 0.5
     x[1, 3], thin[5, 2], wide[7, 0], short[2, 9] = (
-        min(value, 3e38) if value < INF else value,
+        min(value, torch.finfo(dtype).max) if value < INF else value,
         value,
         value,
         value,
@@ -82,17 +88,28 @@ def test_what_is_not_finite_is_as_in_eager(triton, always, value):
     assert generated("thin") == [["thin_matmul"]]
 
 
-def test_dropout_in_a_checkpoint_is_the_same_in_backward(triton, always):
+@EACH_DTYPE
+def test_dropout_in_a_checkpoint_is_the_same_in_backward(triton, always, dtype):
     def function(x, weight, down, up):
         return checkpoint(adapted, x, weight, down, up, 0.25, use_reentrant=False)
 
-    x, (weight, down, up) = triton.randn(70, 72, dtype=HALF), adapter(triton)
+    x, (weight, down, up) = triton.randn(70, 72, dtype=dtype), adapter(triton, dtype=dtype)
     out = triton.compile(function)(x, weight * 0, down, up)
     cotangent = out.detach()
     # The result is linear in each of them, with the mask that forward drew.
     for tensor, gradient in zip((x, down, up), torch.autograd.grad(out, (x, down, up), cotangent)):
         assert error((tensor.double() * gradient).sum(), cotangent.double().square().sum()) < 2e-3
     assert all(generated("thin"))
+
+
+def test_float16_overflows_only_where_eager_does(triton, always):
+    def function(a, b, kept, x):
+        return (a @ b * torch.where(kept, 2.0, 0.0)).half(), (x.float() + (a * 1e6) @ (b * 1e-12)).half()
+
+    a, b = triton.randn(64, 8, grad=False) * 300, triton.randn(8, 64, grad=False) * 300
+    operands = a, b, (a @ b).abs() < 3e4, triton.randn(64, 64, dtype=torch.float16, grad=False)
+    for got, want in zip(triton.compile(function)(*operands), function(*operands)):
+        assert want.isfinite().all() and error(got, want.double()) < 5e-4
 
 
 def test_a_short_product_that_stays_float32_is_not_rounded(triton, always):

@@ -232,6 +232,16 @@ def test_tanh_is_within_four_roundings_everywhere(triton):
     assert got[:-1].signbit().equal(x[:-1].signbit())
 
 
+def test_sigmoid_keeps_its_accuracy_down_to_subnormal_results(triton):
+    x = torch.cat(
+        [torch.linspace(-88.5, 20, 4000), torch.tensor([-200, 200, -torch.inf, torch.inf, torch.nan])]
+    )
+    got, exact = triton.compile(lambda x: x.sigmoid())(x.to(triton.device)).cpu(), x.double().sigmoid()
+    # The exponent and its factor are rounded to float32, which costs two roundings for each unit of it.
+    limit = (4 + 2 * x.abs().clamp(max=100)) * 2.0**-24 * exact + 2.0**-148
+    assert ((got - exact).abs() <= limit)[:-1].all() and got[-1].isnan()
+
+
 def test_a_shift_of_whole_rows_does_not_cut_a_kernel_into_pieces(triton, monkeypatch):
     def function(x, shifts):
         return x * F.pad(shifts, (0, 1))[:, 1:, None]

@@ -280,8 +280,7 @@ def test_zeros_and_values_of_any_size(thorough, recipe):
         thorough.randn(*shape, dtype=BF16, grad=False).clamp(-1, 1)
         for shape in ((16, 32), (16, 32), (16, 16))
     ]
-    # The library applies scales for rows and for columns in turn, and a larger first one would overflow.
-    top = torch.finfo(BF16).max if recipe == "tensor" else 1e30
+    top = torch.finfo(BF16).max
     for sizes in [(top, 1e-8, 1e-8), (1e-8, top, 1e-8), (1e-8, 1e-8, top), (1e-25, 1e10, 1e3)]:
         assert distances(run(compiled, sizes), run(F.linear, sizes)).max() < 0.1, sizes
     for sizes in [(0, 1, 1), (1, 0, 1), (1, 1, 0), (0, 0, 0), (0, top, 0)]:

@@ -305,6 +305,49 @@ def test_a_tied_weight_under_autocast_and_accumulation(triton):
     assert matmuls() == [3, 0]
 
 
+def saved_head_gradient(loss):
+    return next(x for x in loss.grad_fn.saved_tensors if x.numel() == CLASSES * WIDTH and not x.requires_grad)
+
+
+@pytest.mark.parametrize("factor", [1.0, -0.3, torch.inf])
+@pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])
+def test_backward_scales_the_heads_gradient_where_forward_left_it(triton, factor, is_tied):
+    def function(x, w, y):
+        return entropy_of(F.linear(x + F.embedding(y.clamp(min=0), w) if is_tied else x, w), y)
+
+    (x, w, _, y), compiled = head_operands(triton), triton.compile(function)
+    y = y if factor < torch.inf else torch.full_like(y, -100)
+    loss = compiled(x, w, y)
+    address = saved_head_gradient(loss).data_ptr()
+    got, want = (torch.autograd.grad(each * factor, (x, w)) for each in (loss, function(x, w, y)))
+    torch.testing.assert_close(got, want)
+    assert got[1].data_ptr() == address
+
+
+def test_a_saved_gradient_that_something_else_holds_is_left_alone(triton):
+    function, operands, kept = after_head(entropy_of), head_operands(triton), []
+    compiled, want = triton.compile(function), torch.autograd.grad(function(*operands) * 3, operands[:3])
+    loss = compiled(*operands)
+    gradients = [torch.autograd.grad(loss * 3, operands[:3], retain_graph=keeps) for keeps in (True, False)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append((x, x.clone())) or x, lambda x: x):
+        gradients.append(torch.autograd.grad(compiled(*operands) * 3, operands[:3]))
+    torch.testing.assert_close(gradients, [want] * 3)
+    assert kept and all(x.equal(before) for x, before in kept)
+
+
+@pytest.mark.parametrize("cudagraphs", ["off", "on"])
+def test_steps_that_accumulate_after_one_that_took_forwards_memory(triton, cudagraphs):
+    function, (x, w, b, y) = after_head(entropy_of), head_operands(triton)
+    compiled, results = triton.compile(function, cudagraphs=cudagraphs), []
+    for each in (compiled, function):
+        results.append([])
+        for step in range(6):
+            w.grad = w.grad if step % 2 else None
+            (each(x * (step + 1), w, b, y) / (step % 3 + 1)).backward()
+            results[-1].append(w.grad)
+    torch.testing.assert_close(*results)
+
+
 def test_in_a_checkpoint_nothing_of_the_head_is_kept(native):
     function = lambda *operands: checkpoint(after_head(entropy_of), *operands, use_reentrant=False)  # noqa: E731
     native.check(function, *head_operands(native))
@@ -317,9 +360,10 @@ def test_a_memory_budget_keeps_the_gradients_that_forward_took(native):
     assert matmuls() == [3, 0]
 
 
-def test_a_large_weight_is_summed_in_three_chunks_without_a_float32_copy(triton):
-    triton.check_accuracy(after_head(entropy_of), *head_operands(triton, torch.bfloat16, length=9))
-    assert "3 chunks" in told()
+@pytest.mark.parametrize(("length", "chunks"), [(9, 2), (13, 3)])
+def test_a_large_weight_is_summed_in_few_chunks_without_a_float32_copy(triton, length, chunks):
+    triton.check_accuracy(after_head(entropy_of), *head_operands(triton, torch.bfloat16, length=length))
+    assert f"{chunks} chunks" in told()
 
 
 def test_more_chunks_need_no_more_kernels_compiled(triton, monkeypatch):

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fusionbackend.lowering.recording import attention_choice
 from fusionbackend.lowering.transforms.attention.scoring import Scorer
 from fusionbackend.lowering.transforms.rows import attending, listing, skipping
+from fusionbackend.lowering.transforms.rows.listing import Listing
 from fusionbackend.lowering.transforms.rows.skipping import RowFacts
 from fusionbackend.reporting.records import PassReport
 from fusionbackend.runtime.live_rows import RowChoice
@@ -70,6 +71,24 @@ def test_rows_are_skipped_only_if_that_repays_the_wait(wait, is_skipped):
     facts = RowFacts([1000], [1.0], 8, 32, False, wait)
     choice = RowChoice(facts, [], PassReport("row_count"))
     assert bool(choice.lengths(lambda: [750], [], False)) == is_skipped
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [lambda z: F.silu(z[..., :32]) * z[..., 32:], lambda z: F.gelu(z, approximate="tanh")[..., 32:] * 2],
+    ids=["swiglu", "gelu"],
+)
+def test_a_saved_activation_is_made_again_from_its_gathered_sources(triton, monkeypatch, activation):
+    def function(x, up, down, labels):
+        logits = activation(x @ up) @ down
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits.detach()
+
+    remade, remake = [], Listing._remade
+    monkeypatch.setattr(Listing, "_remade", lambda *given: remade.append(remake(*given)) or remade[-1])
+    labels = triton.randint(0, 7, 4, 12)
+    labels[:, 3:] = -100
+    triton.check(function, triton.randn(4, 12, 8), triton.randn(8, 64), triton.randn(32, 7), labels)
+    assert len(remade) == 1 and remade[0] and min(skipped()) > 0.5
 
 
 def matmul_work(step, model, inputs):
