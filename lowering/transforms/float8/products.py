@@ -57,7 +57,12 @@ def _scaled(x: Value, dims: Dims, dtype: torch.dtype) -> Scaled:
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
         if (known.scale.shape, known.numbers.dtype) == (shape, dtype):
             return known
-        x = before_rounding(known.numbers) or known.restored(torch.float32)
+        if not (source := before_rounding(known.numbers)):
+            # The largest numbers may have been rounded up to 2**128.
+            half = Scaled(known.numbers, known.scale * 0.5).restored(torch.float32)
+            numbers, scale = rounded(half, stretch_for(half, dims, dtype), dtype)
+            return Scaled(numbers, scale * 2)
+        x = source
     return rounded(x, stretch_for(x, dims, dtype), dtype)
 
 
