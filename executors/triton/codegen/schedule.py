@@ -12,6 +12,8 @@ from fusionbackend.lowering.symbolic.sizes import Size, as_atom, atoms_of, hint,
 
 # The longest row that is held in registers.
 _LONGEST_HELD_ROW = 16384
+# Up to 50,000 columns, wider steps along a row gain nothing.
+_LONG_ROW = 100_000
 # How many float32 column sums a program can keep next to a held row.
 _MOST_PARTIAL_SUMS = 16384
 # Elements in an elementwise tile: with four warps, 16 bytes of bfloat16 for each thread.
@@ -244,6 +246,13 @@ def choose_schedule(body: Body, strips: int, processors: int) -> Schedule:
         return Schedule(domain, height, block, warps, looped, vectorised=vectorised)
 
     looped = not can_hold_row(domain.columns)
+    if (
+        columns >= _LONG_ROW
+        and not strips
+        and any(x.address.on_columns and x.value.level for x in body.stores)
+    ):
+        # With fewer rows under way, more of each is still in the cache for its second pass.
+        return Schedule(domain, 1, 8192, warps=16, looped=True)
     width = clamp(width, 64, 2048) if looped else width
     height = 1 if width > 512 else clamp(power_of_two(rows // (4 * processors)), 1, _TILE // width)
     warps = clamp(height * width // (256 if looped or width <= 1024 else 512), 1, 8 if width <= 8192 else 16)

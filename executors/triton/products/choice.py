@@ -67,7 +67,8 @@ _SINGLE_INSTRUCTIONS = (
 _INSTRUCTIONS = {
     **dict.fromkeys(_SINGLE_INSTRUCTIONS, 1),
     **dict.fromkeys(("tile", "load"), 0),
-    **dict.fromkeys(("div", "reciprocal", "exp", "sigmoid"), 40),
+    "sigmoid": 12,
+    **dict.fromkeys(("div", "reciprocal", "exp"), 40),
     **dict.fromkeys(("erf", "tanh"), 30),
 }
 _MOST_INSTRUCTIONS = 120

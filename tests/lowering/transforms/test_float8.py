@@ -200,9 +200,10 @@ def test_a_checkpoint_keeps_only_scales_and_changes_no_gradient(native, recipe):
     scales = 4 if recipe == "tensor" else 2 * 64 + 48 + 32
     assert fusionbackend.reports()[1].subgraphs[0].saved_bytes <= 8 * scales
     assert products()[2:] == [(2, 0), (5, 0)]
-    if native.device == "cpu":  # There each maximum is a region.
-        plain, again = ([x.count for x in passes()[i].regions if x.name == "amax"] for i in (1, 3))
-        assert plain == again != []
+    if native.device == "cpu":  # There each maximum is a region. One of scales alone follows an `lt`.
+        counts = ({x.name: x.count for x in passes()[i].regions} for i in (1, 3))
+        plain, again = (each["amax"] - each.get("lt", 0) for each in counts)
+        assert plain == again > 0
 
 
 @small
