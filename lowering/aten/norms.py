@@ -18,6 +18,16 @@ from fusionbackend.lowering.unsupported import Unsupported
 _SAMPLED_ONE_IN = 256
 
 
+def _widened(x: Value, dims: Sequence[int]) -> Value:
+    """Two numbers always normalise to -1 and 1, but for epsilon. All else in their gradient must cancel."""
+    is_degenerate = x.dtype in LOW_PRECISION and product(x.shape[dim] for dim in dims) == 2
+    return P.convert(x, torch.float64) if is_degenerate else P.widen(x)
+
+
+def _inverse_root(variance: Value, eps: Value) -> Value:
+    return P.rsqrt(variance + P.convert(eps, variance.dtype))
+
+
 def _sample(x: Value, dims: Sequence[int]) -> Value:
     remaining = _SAMPLED_ONE_IN
     for dim in dims:
@@ -36,12 +46,13 @@ def _normalise_widely(
     share one pass over `x`, in backward too.
     """
     sample = _sample(x, dims) if x.dtype in LOW_PRECISION and 0 not in x.shape else x
-    origin = P.stop_gradient(P.mean(P.widen(sample), dims))
-    shifted = P.widen(x) - origin
+    wide = _widened(x, dims)
+    origin = P.stop_gradient(P.mean(P.convert(sample, wide.dtype), dims))
+    shifted = wide - origin
     drift = P.mean(shifted, dims)
     variance = P.mean(shifted * shifted, dims) - drift * drift
     variance = P.revalue(P.maximum(variance, 0), variance)
-    scale = P.rsqrt(variance + eps)
+    scale = _inverse_root(variance, eps)
     gain = _affine(scale, weight, None)
     return shifted * gain + _affine(-drift * gain, None, bias), origin + drift, scale, variance
 
@@ -63,10 +74,11 @@ def _trailing(x: Value, shape: Sequence[Size]) -> tuple[int, ...]:
 
 @lowers(aten.native_layer_norm.default)
 def layer_norm(call: Call, x: Value, shape: Any, weight: Value | None, bias: Value | None, eps: Any) -> Any:
-    x, dims = P.widen(x), _trailing(x, shape)
+    dims = _trailing(x, shape)
+    x = _widened(x, dims)
     mean = P.mean(x, dims)
     centred = x - mean
-    scale = P.rsqrt(P.mean(centred * centred, dims) + call.wide(eps))
+    scale = _inverse_root(P.mean(centred * centred, dims), call.wide(eps))
     return _affine(centred * scale, weight, bias), P.stop_gradient(mean), P.stop_gradient(scale)
 
 
@@ -74,7 +86,7 @@ def layer_norm(call: Call, x: Value, shape: Any, weight: Value | None, bias: Val
 def rms_norm(call: Call, x: Value, shape: Any, weight: Value | None, eps: Any) -> Any:
     x = P.widen(x)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
-    scale = P.rsqrt(P.mean(x * x, _trailing(x, shape)) + call.wide(eps))
+    scale = _inverse_root(P.mean(x * x, _trailing(x, shape)), call.wide(eps))
     return _affine(x * scale, weight, None), P.stop_gradient(scale)
 
 
@@ -135,7 +147,8 @@ def batch_norm(
     count, rate = product(x.shape[dim] for dim in dims), call.wide(momentum)
     for position, old, new in ((3, old_mean, mean), (4, old_var, variance * count / (count - 1))):
         if old:
-            call.side_writes[position] = P.reshape((1 - rate) * old + rate * new, shape=(x.shape[1],))
+            blend = (1 - rate) * old + rate * P.convert(new, old.dtype)
+            call.side_writes[position] = P.reshape(blend, shape=(x.shape[1],))
     return result
 
 

@@ -163,7 +163,9 @@ def entropy(call: Call, x: Value) -> Value:
 def ldexp(call: Call, x: Value, power: Value) -> Value:
     if not power.dtype.is_floating_point:
         raise Unsupported("has integer powers, which eager applies exactly")
-    return call.wide(x) * call.wide(P.exp2(power))
+    # Eager rounds the factor to the power's dtype. The power's gradient need not be rounded on its way.
+    factor = call.wide(P.stop_gradient(P.exp2(power)))
+    return call.wide(x) * P.revalue(factor, P.convert(P.exp2(P.widen(power)), factor.dtype))
 
 
 @lowers(aten.frexp.Tensor)

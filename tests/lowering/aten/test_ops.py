@@ -1,9 +1,11 @@
 """Each lowering against eager, forward and backward, on every executor."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import only_graph
+from harness import cotangent_for, only_graph
 
 NAN, INF = float("nan"), float("inf")
 
@@ -300,6 +302,35 @@ def test_norms_over_many_elements_keep_their_precision(target, dtype, data):
     x[0, :, 0, 0] += 3000 * (data == "outlier")
     w, b = (target.randn(4, dtype=dtype) for _ in range(2))
     target.check_accuracy(function, x.to(dtype).requires_grad_(), w, b)
+
+
+SMALLEST_NORMS = {
+    "layer": lambda x: F.layer_norm(x, (2,)),
+    "batch": lambda x: F.batch_norm(x.T, x.new_zeros(20), x.new_ones(20), training=True),
+    "group": lambda x: F.group_norm(x, 1),
+}
+
+
+@pytest.mark.parametrize("norm", SMALLEST_NORMS)
+def test_the_gradient_of_a_norm_of_two_numbers_is_not_lost_in_rounding(target, norm):
+    function, x = (
+        SMALLEST_NORMS[norm],
+        (target.randn(20, 2, grad=False) + target.tensor([9.0, -9.0])).bfloat16(),
+    )
+    gradients = []
+    for each, leaf in ((target.compile(function), x.requires_grad_()), (function, x.double())):
+        gradients += torch.autograd.grad(out := each(leaf), leaf, cotangent_for(out))
+    torch.testing.assert_close(gradients[0].double(), gradients[1], rtol=2**-8, atol=1e-14)
+
+
+def test_the_gradient_of_a_shared_power_is_rounded_once(target):
+    x, power = (
+        target.randn(30, 5, dtype=torch.bfloat16, grad=False),
+        target.randn(30, 1, dtype=torch.bfloat16),
+    )
+    (got,) = torch.autograd.grad(target.compile(torch.ldexp)(x, power).sum(), power)
+    exact = (x.double() * power.double().exp2() * math.log(2)).sum(1, keepdim=True)
+    torch.testing.assert_close(got.double(), exact, rtol=2**-8, atol=1e-6)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
