@@ -52,8 +52,8 @@ _OUR_TERM, _OUR_REST = 0.0113, 0.5
 _LIBRARYS_TERM, _LIBRARYS_REST = 0.0115, 1.7
 # For one tile's epilogue: each byte of an element, each instruction, and the masks of a ragged edge.
 _LOADED_BYTE, _STORED_BYTE, _INSTRUCTION, _MASKS = 1.0, 0.5, 0.12, 2.0
-# Two programs on a processor take this much longer, and overlap a share of the epilogue's instructions.
-_PAIRED_REST, _OVERLAPPED = 0.8, 0.5
+# Two programs on a processor take longer for a tile and for loads, and overlap a share of the instructions.
+_PAIRED_REST, _PAIRED_LOADS, _OVERLAPPED = 0.8, 1.4, 0.5
 # Their tiles have not been measured with longer sums.
 _MOST_PAIRED_TERMS = 2048
 # For reading a tile back: the wait, and each byte of an element, which is still in the cache.
@@ -158,7 +158,9 @@ def _work_time(body: Epilogue, stores: Sequence[Store]) -> float:
     loaded = sum(size * (_CACHED_BYTE if buffer in cached else _LOADED_BYTE) for buffer, size in sizes)
     stored = sum(store.value.dtype.itemsize for store in stores if store.mode == "store")
     work = _INSTRUCTION * sum(_INSTRUCTIONS.get(term.op, _MOST_INSTRUCTIONS) for term in terms)
-    return loaded + stored * _STORED_BYTE + work * (1 - _OVERLAPPED * (body.tile.at_once > 1))
+    if body.tile.at_once > 1:
+        loaded, work = loaded * _PAIRED_LOADS, work * (1 - _OVERLAPPED)
+    return loaded + stored * _STORED_BYTE + work
 
 
 def _runs_along_rows(offset: Size) -> bool:

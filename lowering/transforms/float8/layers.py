@@ -31,6 +31,8 @@ _SAVED_SECONDS, _BYTE_SECONDS, _KERNEL_SECONDS = 1.3e-15, 3.8e-13, 2e-6
 _LEAST_GAIN = 1.1
 # A wide product can add an adapter's update by itself. After a float8 one, each element takes another trip.
 _UPDATE_BYTES = 5
+# A layer that widens is as a rule followed by an activation, which only a wide product takes as its epilogue.
+_EPILOGUE_BYTES = 2
 _LAYER_NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.|$)")
 
 
@@ -161,6 +163,7 @@ def _gains(layer: Node, active: Container[Value], readers: int, is_adapted: bool
     moved += hint(x.numel) * (3 + 2 * to_weight) // readers
     moved += hint(layer.output.numel) * (2 * has_backward + to_input + to_weight)
     moved += hint(layer.output.numel + x.numel * to_input) * _UPDATE_BYTES * is_adapted
+    moved += hint(layer.output.numel) * _EPILOGUE_BYTES * (hint(weight.shape[1]) > hint(weight.shape[0]))
     kernels = 3 + to_input + (2 + to_weight) / readers + 2 * has_backward
     saved = hint(x.numel * weight.shape[1]) * (1 + to_input + to_weight) * _SAVED_SECONDS
     return saved > _LEAST_GAIN * (moved * _BYTE_SECONDS + kernels * _KERNEL_SECONDS)

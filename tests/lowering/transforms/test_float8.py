@@ -369,6 +369,7 @@ CHOICES = {
     "large": (F.linear, [(8192, 4096), (14336, 4096)], [IN_FP8]),
     "few tokens": (F.linear, [(64, 4096), (4096, 4096)], ["too small"]),
     "small": (F.linear, [(16384, 768), (768, 768)], ["too small"]),
+    "small, before an activation": (F.linear, [(16384, 768), (3072, 768)], ["too small"]),
     "medium": (F.linear, [(2048, 2048), (8192, 2048)], [IN_FP8]),
     "medium with an adapter": (
         with_adapter,
