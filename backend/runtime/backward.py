@@ -74,9 +74,8 @@ class Backwards:
             is_started = early is not None and early.backward is self
             counts = early.counts if early and is_started else choice.start(late, arguments, is_repeated)
             lengths = choice.lengths(counts, arguments, is_repeated)
-        for (
-            i
-        ) in self._saved_gradients:  # The original then lives on only if a hook or a retained graph has it.
+        # Once an alias replaces it, the original lives on only if a hook or a retained graph has it.
+        for i in self._saved_gradients:
             arguments[i] = arguments[i].detach()
         spent = tuple(i for i in self._saved_gradients if torch_internals.is_sole_owner(arguments[i]))
         variant = Variant(bool(lengths), tuple(earlier), spent)

@@ -12,7 +12,7 @@ from fusionbackend.lowering.symbolic.sizes import Size, as_atom, atoms_of, hint,
 
 # The longest row that is held in registers.
 _LONGEST_HELD_ROW = 16384
-# Up to 50,000 columns, wider steps along a row gain nothing.
+# Wider steps along a row gained a tenth at 128,000 columns, and nothing at 50,000.
 _LONG_ROW = 100_000
 # How many float32 column sums a program can keep next to a held row.
 _MOST_PARTIAL_SUMS = 16384
