@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.recording import attention_choice
 from fusionbackend.lowering.torch_internals import OpOverload
 from fusionbackend.lowering.trees import map_leaves
@@ -91,6 +92,17 @@ def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
     return (classes.expand(*input.shape, -1).gather(-1, input[..., None]) == classes).long().contiguous()
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: Any = 1, eps: Any = 1e-8) -> Tensor:
+    """Rounded once, since terms of its gradient cancel and would leave their roundings behind."""
+    result = F.cosine_similarity(x1, x2, dim, eps)
+    if result.dtype not in LOW_PRECISION:
+        return result
+    limits = torch.finfo(result.dtype)
+    x1, x2 = (x.to(result.dtype).float() for x in (x1, x2))
+    underflows = eps <= limits.smallest_normal * limits.eps / 2  # As the default does in float16.
+    return F.cosine_similarity(x1, x2, dim, 0.0 if underflows else eps).to(result.dtype)
+
+
 _FORMS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention_choice.attend_both_ways,
     F.dropout: _dropout(F.dropout, "training"),
@@ -98,6 +110,9 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.interpolate, F.upsample, F.upsample_nearest), _interpolate),
     F.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
     **dict.fromkeys((F.one_hot, aten.one_hot, aten.one_hot.default), _one_hot),
+    **dict.fromkeys(
+        (F.cosine_similarity, aten.cosine_similarity, aten.cosine_similarity.default), _cosine_similarity
+    ),
     # An alias that autograd does not know of.
     torch_internals.data_attribute: Tensor.detach,
 }

@@ -333,6 +333,29 @@ def test_the_gradient_of_a_shared_power_is_rounded_once(target):
     torch.testing.assert_close(got.double(), exact, rtol=2**-8, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_cosine_has_no_gradient_for_a_vector_of_one_repeated_number(target, dtype):
+    def function(a, b):
+        return F.cosine_similarity(a, b, dim=0)
+
+    a, b = target.randn(2, 50, dtype=dtype), (target.randn(1, 50, dtype=dtype).abs() + 1).detach()
+    target.check_accuracy(function, a, b.requires_grad_())
+    (got,) = torch.autograd.grad(target.compile(function)(a, b).sum(), b)
+    torch.testing.assert_close(got, torch.zeros_like(got), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_cosine_of_a_vector_of_zeros_is_eagers(target, dtype, dynamic):
+    def function(a, b, eps):
+        with torch.autocast(target.device, dtype):
+            mixed = F.cosine_similarity(a, b)
+        return torch.nn.CosineSimilarity()(a, b), F.cosine_similarity(x1=a, x2=b, eps=eps), mixed
+
+    a, b = (target.tensor(x, dtype) for x in ([[0, 0], [0, 2], [0, 0.25]], [[0, 1], [0, 4], [0, 1]]))
+    target.check(function, a, b, 0.5, dynamic=dynamic)
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_convolutions_in_low_precision(native, memory_format, dynamic):
