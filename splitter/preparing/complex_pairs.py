@@ -13,10 +13,12 @@ from torch import Tensor, fx
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC
+from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.symbolic.strides import memory_order
 from fusionbackend.lowering.trees import leaves, map_leaves
 from fusionbackend.lowering.unsupported import Unsupported
 from fusionbackend.splitter.facts import example_of
+from fusionbackend.splitter.origins import origin_of
 from fusionbackend.splitter.preparing import pair_ops
 
 _NAMES = {
@@ -40,10 +42,14 @@ def as_pairs(old: fx.Graph, fake_mode: Any) -> tuple[fx.Graph, Callable[..., Any
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             if not any(map(_holds_complex, (node, *node.all_input_nodes))):
                 continue
-            if not _only_hands_on(node):
-                _restate_call(node, copy)
-            if _holds_complex(node):
-                copy.meta["example_value"] = map_leaves(_example(node), _example_as_pairs)
+            try:
+                if not _only_hands_on(node):
+                    _restate_call(node, copy)
+                if _holds_complex(node):
+                    copy.meta["example_value"] = map_leaves(_example(node), _example_as_pairs)
+            except Unsupported as cause:
+                # Every complex op falls back with this reason, whichever line it is on.
+                raise Unsupported(f"{format_origin(origin_of(node))} {cause.detail}") from None
     return graph, functools.partial(_at_the_border, old)
 
 
@@ -145,7 +151,7 @@ def _restate_call(node: fx.Node, copy: fx.Node) -> None:
         copy.target, copy.args, copy.kwargs = pair_ops.complex_movement, (name, *args), kwargs
         _require_eagers_result(node, copy)
     else:
-        raise Unsupported(f"has no form of {name} for pairs")
+        raise Unsupported("has no rule for real and imaginary parts")
     copy.op = "call_function"
 
 
@@ -160,7 +166,7 @@ def _require_eagers_result(node: fx.Node, copy: fx.Node) -> None:
     try:
         ours, wanted = pair_ops.complex_movement(*args, **kwargs), _example_as_pairs(eager)
     except (TypeError, RuntimeError, IndexError) as error:
-        raise Unsupported(str(error)) from None
+        raise Unsupported(f"fails on real and imaginary parts: {error}") from None
     if _facts(ours) != _facts(wanted):
         raise Unsupported("would have another shape or layout than in eager")
 

@@ -100,6 +100,17 @@ def test_other_complex_ops_fall_back(cpu, name):
     assert Reason.UNSUPPORTED_TENSOR in {fallback.reason for fallback in only_graph().fallbacks}
 
 
+def test_every_complex_fallback_names_the_op_that_caused_it(cpu):
+    def function(x, z, i):
+        turned = as_real(z * z)
+        return turned, torch.fft.rfft(x).real
+
+    cpu.check(function, *operands(cpu), strict=False)
+    culprit = f"fft_rfft test_complex_pairs.py:{function.__code__.co_firstlineno + 2} has no rule"
+    details = {fallback.op: fallback.detail for fallback in only_graph().fallbacks}
+    assert "mul" in details and all(culprit in detail for detail in details.values())
+
+
 def test_complex_results_and_conjugate_inputs(native):
     def function(x, z):
         product = as_complex(x) * z
