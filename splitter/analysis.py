@@ -321,6 +321,8 @@ class Analysis:
             recording = self._shared.recorder.record(target, args, kwargs, facts.mode, example_of(node))
         except Unsupported:
             raise
+        except torch_internals.ContentsNeeded as error:
+            raise Unsupported("takes a tensor where it needs a number", Reason.DATA_DEPENDENT) from error
         except Exception as error:
             raise Unsupported(f"could not be recorded: {error!r}", Reason.UNSUPPORTED_OP) from error
         ours = [recording.final_metas[slot].type for slot in leaves(recording.result, Slot)]

@@ -20,6 +20,7 @@ from fusionbackend.lowering.torch_internals.cuda import (
     stall_gpu,
 )
 from fusionbackend.lowering.torch_internals.dispatch import (
+    ContentsNeeded,
     TorchDispatchMode,
     allows_cudnn_attention,
     attention_choices,

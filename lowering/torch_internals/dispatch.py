@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+ContentsNeeded = DataDependentOutputException
 autocast_disabled = torch._C._DisableAutocast
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 real_tensors = unset_fake_temporarily

@@ -135,6 +135,16 @@ def test_the_check_switch_and_timing_handle_found_sizes(native, name):
     assert {check.verdict for check in only_graph().subgraphs[0].checks} == {"ok"}
 
 
+def test_a_tensor_that_is_given_as_a_size_falls_back_with_that_reason(cpu):
+    def function(x):
+        half = torch.div(x.size(0), 2, rounding_mode="trunc")
+        return x.exp().view(half, -1) + torch.arange(half)[:, None]
+
+    cpu.check(function, cpu.randn(6), strict=False, fullgraph=False)
+    reasons = {fallback.op: fallback.reason for fallback in only_graph().fallbacks}
+    assert reasons == dict.fromkeys(("view", "arange"), fusionbackend.Reason.DATA_DEPENDENT)
+
+
 def test_a_given_output_size_needs_no_symbol(native):
     def function(x, counts):
         return x.repeat_interleave(counts, dim=0, output_size=5).sin()
