@@ -81,7 +81,7 @@ class _Call(LibraryCall):
         return sources
 
     def _laid_out(self, writer: FunctionWriter, value: Value, strides: Shape) -> str:
-        if same_layout(value.shape, writer.placement.strides_of(value) or (), strides):
+        if writer.placement.lies_with(value, strides):
             return writer.operand(value)
         self.obstacle = "an operand of foreign code has to be copied"
         return (

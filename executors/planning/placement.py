@@ -96,8 +96,7 @@ class Placement:
         sharers = Counter(map(self.buffer_of, outputs))
         for output, position in inputs_by_output.items():
             new, old = outputs[output], self.program.inputs[position]
-            lies_alike = same_layout(old.shape, self.strides_of(new) or (), self.buffers[old] or ())
-            if lies_alike and sharers[self.buffer_of(new)] == 1:
+            if self.lies_with(new, self.buffers[old] or ()) and sharers[self.buffer_of(new)] == 1:
                 self.updates.update(dict.fromkeys(self._updated_in_turn(self.buffer_of(new)), old))
         # A program rescales only the inputs that it may overwrite.
         rescalings = (node for node in self.program.nodes if node.prim is P.rescale)
@@ -121,6 +120,10 @@ class Placement:
 
     def strides_of(self, value: Value) -> Shape | None:
         return self.buffers[value] if value in self.buffers else self.views[value][1].strides
+
+    def lies_with(self, value: Value, strides: Shape) -> bool:
+        """Whether these strides put its elements where its own do."""
+        return same_layout(value.shape, self.strides_of(value) or (), strides)
 
     def buffer_of(self, value: Value) -> Value:
         return value if value in self.buffers else self.views[value][0]

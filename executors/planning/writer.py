@@ -16,7 +16,7 @@ from fusionbackend.lowering.ir import Kind, Node, Value
 from fusionbackend.lowering.ir.printer import format_origin
 from fusionbackend.lowering.prims import Strided
 from fusionbackend.lowering.symbolic.sizes import Atom, Expr, Shape, Size, as_atom, render
-from fusionbackend.lowering.symbolic.strides import extent, is_dense, same_layout
+from fusionbackend.lowering.symbolic.strides import extent, is_dense
 
 _TINY_BYTES, _VECTOR_BYTES = 4096, 16
 
@@ -213,9 +213,8 @@ class FunctionWriter:
 
     def continue_in(self, result: Value, base: Value) -> bool:
         """Take over the memory of `base`, if it then holds the same elements in the same places."""
-        placement = self.placement
-        lies_alike = same_layout(base.shape, placement.strides_of(base) or (), self._strides(result))
-        return lies_alike and self.take_over(result, placement.buffer_of(base))
+        lies_alike = self.placement.lies_with(base, self._strides(result))
+        return lies_alike and self.take_over(result, self.placement.buffer_of(base))
 
     def start_from(self, result: Value, base: Value, may_overwrite: bool) -> None:
         """Give `result` the elements of `base`, without a copy if that can be."""
@@ -319,11 +318,7 @@ class FunctionWriter:
         is_in_place = (
             old and old.shape == buffer.shape == value.shape and self._names[old] == self.name(buffer)
         )
-        if (
-            old
-            and is_in_place
-            and same_layout(old.shape, self._strides(old), self.placement.strides_of(value) or ())
-        ):
+        if old and is_in_place and self.placement.lies_with(value, self._strides(old)):
             return self.name(old)
         if buffer is value or buffer not in outputs:
             return self.operand(value)

@@ -52,6 +52,6 @@ def emit_scaled_matmul(node: Node, writer: FunctionWriter) -> None:
 def _operand(node: Node, position: int, writer: FunctionWriter) -> str:
     """Only an input with unusual strides is still to be copied."""
     value, strides = node.inputs[position], scaled_operand_strides(node, position)
-    if same_layout(value.shape, writer.placement.strides_of(value) or (), strides):
+    if writer.placement.lies_with(value, strides):
         return writer.operand(value)
     return f"{writer.bind(with_strides, 'with_strides')}({writer.operand(value)}, {writer.literal(strides)})"

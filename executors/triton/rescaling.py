@@ -7,6 +7,7 @@ from fusionbackend.executors.planning.placement import Placement
 from fusionbackend.executors.planning.writer import FunctionWriter
 from fusionbackend.executors.triton.codegen.body import Body, Domain
 from fusionbackend.executors.triton.codegen.expressions import triton_type
+from fusionbackend.executors.triton.products.matrices import Matrix
 from fusionbackend.executors.triton.products.skeleton import Skeleton, SkeletonPrinter
 from fusionbackend.executors.triton.products.tiles import Tile
 from fusionbackend.lowering.ir import Node, Value
@@ -22,11 +23,9 @@ class RescaleKernel(Skeleton):
 
     def generate(self, needed: Collection[Value], processors: int) -> None:
         (node,), printer, width = self.roots, SkeletonPrinter(self.body, _TILE), _TILE.columns
-        count, factor = node.output.numel, node.inputs[1]
-        holder = self.placement.buffer_of(factor)
-        offset = 0 if holder is factor else self.placement.views[factor][1].offset
+        count, factor = node.output.numel, Matrix.of(node.inputs[1], self.placement)
         self.body.extents[count + width * processors * _PROGRAMS_PER_PROCESSOR] = None
-        printer.line(f"factor = tl.load({printer.address(holder, offset)})")
+        printer.line(f"factor = tl.load({printer.address(factor.buffer, factor.layout.offset)})")
         steps = f"tl.program_id(0).to(INDEX) * {width}, {printer.index(count)}, tl.num_programs(0) * {width}"
         with printer.block("if factor != 1"), printer.loop(f"range({steps})"):
             places = printer.fresh(f"start + tl.arange(0, {width})")

@@ -33,6 +33,8 @@ _CHUNK_BYTES = 512 << 20
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 32
 # The roundings of a sum of five terms have 1.7 times the error of one.
 _NARROW_CHUNKS = (2, 3, 4, 5)
+# Sums are kept in float32 only where that holds less memory than this many chunks with narrow sums.
+_RIVAL_CHUNKS = 3
 # Whole pairs of tiles for cuBLAS, or whole tiles.
 _ROW_MULTIPLES = (256, 128)
 _RECOMPUTED = Scope("chunks of a loss", Recompute.ALL)
@@ -138,7 +140,7 @@ def _chunk_count(logits: int, trained: Sequence[Value]) -> tuple[int, bool]:
         return (wide if is_wide else weights) + max(logits // count, weights)
 
     count = min(max(-(-logits // _CHUNK_BYTES), _FEWEST_CHUNKS), _MOST_CHUNKS)
-    if peak(count, is_wide=True) < peak(_FEWEST_CHUNKS - 1):
+    if peak(count, is_wide=True) < peak(_RIVAL_CHUNKS):
         return count, True
     return min(_NARROW_CHUNKS, key=peak), False
 

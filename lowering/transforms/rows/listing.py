@@ -1,7 +1,7 @@
 """Copies a program so that some of its nodes run on lists of rows."""
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fusionbackend.lowering import prims as P
@@ -25,8 +25,6 @@ class Choices:
     sparse: set[Node] = field(default_factory=set)
     # Attention takes whole tensors, but may stop in each sequence after the last of these.
     queries: dict[Node, Rows] = field(default_factory=dict)
-    # The inputs whose listed rows are computed again.
-    recipes: dict[Value, Recipe] = field(default_factory=dict)
 
 
 def _index_has(gather: Node, rows: Rows) -> bool:
@@ -43,10 +41,11 @@ class Listing:
         inputs: dict[Value, Value],
         builder: Builder,
         scorer: Scorer | None,
+        recipes: Mapping[Value, Recipe],
     ) -> None:
-        """Only with a `scorer` does attention run on lists."""
+        """Only with a `scorer` does attention run on lists. Inputs with `recipes` are computed again."""
         self._choices, self._lists, self._builder, self._scorer = choices, lists, builder, scorer
-        self._results = dict(choices.results)
+        self._results, self._recipes = dict(choices.results), recipes
         self._whole, self._listed = inputs, dict[Value, Value]()
 
     def add(self, node: Node) -> None:
@@ -108,7 +107,7 @@ class Listing:
         # In backward, forward has already checked the indices of the rows that are left out.
         if node and node.prim is P.gather and self._builder.values_only and _index_has(node, rows):
             return P.gather(self.whole(node.inputs[0]), *(self._on(x, rows) for x in node.inputs[1:]))
-        recipe = self._choices.recipes.get(value)
+        recipe = self._recipes.get(value)
         return (recipe and self._remade(recipe, rows)) or self._lists.listed(self.whole(value), rows)
 
     def _remade(self, recipe: Recipe, rows: Rows) -> Value | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusionbackend.lowering import prims as P
@@ -63,6 +63,8 @@ class Skipping(Choices):
     program: Program
     early: Container[Value]
     is_forward: bool = False
+    # Forward's value for each input of a backward that is saved.
+    sources: Mapping[Value, Value] = field(default_factory=dict)
     # Where the proof ends, if matmuls follow.
     obstacle: Node | None = None
     # How often its work is done. What a forward skips, its backward does twice more.
@@ -142,7 +144,8 @@ class Skipping(Choices):
         # A backward's attention reads what its forward has left in the library's own layout.
         scorer = Scorer(builder, context) if self.is_forward else None
         inputs = {x: copies[x] for x in self.program.inputs}
-        listing = Listing(self, Lists(flags, lengths), inputs, builder, scorer)
+        recipes = {} if self.is_forward else recipes_for(self.program, self.sources, self.results)
+        listing = Listing(self, Lists(flags, lengths), inputs, builder, scorer, recipes)
         flags.whole = listing.whole
         for node in self.program.nodes:
             listing.add(node)
@@ -203,7 +206,7 @@ def zero_rows(program: Program, sources: Mapping[Value, Value], early_inputs: Co
     # What forward has listed already holds no more rows than it needs.
     early = {x for x in early_values(program.nodes, early_inputs) if not _is_listed(x)}
     zeros = Zeros(program, program.inputs[len(sources) :], early, sources)
-    skipping, roots = Skipping(program, early, carriers=zeros.known), set[RowSet]()
+    skipping, roots = Skipping(program, early, sources=sources, carriers=zeros.known), set[RowSet]()
     for node in (node for node in program.nodes if node.prim in PRODUCTS):
         sets = [*zeros.known.get(node.output, {}).values(), *(x.members for _, x in zeros.summed_rows(node))]
         roots.update(map(root_of, sets[:1]))
@@ -214,7 +217,6 @@ def zero_rows(program: Program, sources: Mapping[Value, Value], early_inputs: Co
     skipping.add_needed(needed_rows(program, skipping.operands, (), lambda known: _first_among(known, roots)))
     for node in (node for node in program.nodes if node.prim in BACKWARDS):
         skipping.operands.pop(node, None)
-    skipping.recipes = recipes_for(program, sources, skipping.results)
     skipping.obstacle = _obstacle(program, zeros, skipping)
     return skipping
 
