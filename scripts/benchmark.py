@@ -1,114 +1,78 @@
 """Times fusionbackend against eager, Inductor, and Thunder and Liger where they are installed.
 
 Each backend gets its own process and empty caches. They compile at the same time, are checked
-against eager, and are then timed one at a time in alternating rounds.
+against eager, and are then timed one at a time in alternating rounds. Other workloads are
+paused meanwhile.
 """
 
 import argparse
 import json
-import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from benchmarking import backends, catalog, table, worker
+from benchmarking.contenders import Contender, paused
 from benchmarking.table import Row
 from benchmarking.workloads import WORKLOADS
 
-
-class Contender:
-    """A worker process and its results. After a failure it ignores further requests."""
-
-    def __init__(self, workload: str, backend: str, arguments: argparse.Namespace, caches: str) -> None:
-        self.row: Row = {"workload": workload, "backend": backend}
-        self.times: list[float] = []
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        cache = str(Path(caches, workload, backend))
-        setup = worker.Setup(workload, backend, arguments.tiny, strict=not arguments.allow_fallbacks)
-        self._process = context.Process(target=worker.serve, args=(theirs, setup, cache))
-        self._process.start()
-        theirs.close()
-
-    def send(self, *request: Any) -> None:
-        if "failure" not in self.row:
-            try:
-                self._connection.send(request)
-            except OSError:
-                self.receive(0)
-
-    def receive(self, seconds: float) -> Any:
-        if "failure" in self.row:
-            return None
-        try:
-            ok, result = (
-                self._connection.recv() if self._connection.poll(seconds) else (False, "ran out of time")
-            )
-        except (EOFError, OSError):
-            ok, result = False, "the process died"
-        if not ok:
-            self.row["failure"] = result
-            self._process.kill()
-        elif isinstance(result, dict):
-            self.row |= result
-        return result if ok else None
-
-    def ask(self, seconds: float, *request: Any) -> Any:
-        self.send(*request)
-        return self.receive(seconds)
-
-    def dismiss(self) -> None:
-        self._connection.close()
-
-    def close(self) -> None:
-        self.dismiss()
-        self._process.join(5)
-        self._process.kill()
+_POLL_SECONDS = 0.1
 
 
-def measure(
-    runs: list[tuple[str, list[str]]], arguments: argparse.Namespace, caches: str
-) -> Iterator[list[Row]]:
-    """Yields each workload's rows as soon as it has them."""
-    groups = [[Contender(workload, name, arguments, caches) for name in names] for workload, names in runs]
-    everyone = [contender for group in groups for contender in group]
-    try:
-        # Eager has nothing to compile, so it does not compete for memory meanwhile.
-        for is_eager in (False, True):
-            deadline = time.monotonic() + arguments.deadline
-            starting = [each for each in everyone if (each.row["backend"] == "eager") == is_eager]
-            for contender in starting:
-                contender.send("first_step")
-                if is_eager:
-                    contender.receive(arguments.deadline)
-            for contender in [] if is_eager else starting:
-                contender.receive(max(deadline - time.monotonic(), 0))
-        for group in groups:
-            _time_group(group, arguments)
-            yield [contender.row for contender in group]
-    finally:
-        for contender in everyone:
-            contender.close()
+def _start(workload: str, backend: str, arguments: argparse.Namespace, caches: str) -> Contender:
+    setup = worker.Setup(workload, backend, arguments.tiny, strict=not arguments.allow_fallbacks)
+    contender = Contender(setup, caches)
+    # Eager has nothing to compile, so it does not compete for memory meanwhile.
+    if backend != "eager":
+        contender.send("first_step")
+    return contender
+
+
+def measure(runs: dict[str, list[str]], arguments: argparse.Namespace, caches: str) -> Iterator[list[Row]]:
+    """Yields each workload's rows as soon as it has them. The next workload then takes its place."""
+    waiting = deque(runs.items())
+    groups: list[list[Contender]] = []
+    with ExitStack() as cleanup:
+        while waiting or groups:
+            while waiting and len(groups) < arguments.together:
+                workload, names = waiting.popleft()
+                groups.append([_start(workload, name, arguments, caches) for name in names])
+                for contender in groups[-1]:
+                    cleanup.callback(contender.close)
+            ready = [group for group in groups if all(each.is_idle(arguments.deadline) for each in group)]
+            if not ready:
+                time.sleep(_POLL_SECONDS)
+                continue
+            groups.remove(ready[0])
+            with paused(chain.from_iterable(groups)):
+                _time_group(ready[0], arguments)
+            yield [contender.row for contender in ready[0]]
 
 
 def _time_group(group: list[Contender], arguments: argparse.Namespace) -> None:
     for contender in group:
-        if arguments.check and contender.row["backend"] != "eager":
+        if contender.row["backend"] == "eager":
+            contender.ask(arguments.deadline, "first_step")
+        elif arguments.check:
             contender.ask(arguments.deadline, "check")
     for _ in range(arguments.rounds):
         for contender in group:
-            contender.times.append(contender.ask(arguments.deadline, "time", arguments.steps))
+            steps = arguments.steps or catalog.steps_in_a_round(contender.row["workload"])
+            contender.times.append(contender.ask(arguments.deadline, "time", steps))
     for contender in group:
         contender.ask(arguments.deadline, "profile")
         if backends.is_ours(contender.row["backend"]):
             contender.ask(arguments.deadline, "coverage")
         if "failure" not in contender.row:
             contender.row["step_ms"] = statistics.median(contender.times)
+            contender.row["step_ms_by_round"] = contender.times
         print(table.format_row(contender.row), flush=True)
         contender.dismiss()
 
@@ -116,17 +80,11 @@ def _time_group(group: list[Contender], arguments: argparse.Namespace) -> None:
 def measure_warm_start(rows: list[Row], arguments: argparse.Namespace, caches: str) -> None:
     """Time the first step again in new processes: ours with its cache filled, and Dynamo's alone."""
     keys = {"fusionbackend": "warm_first_step_s", "dynamo": "dynamo_first_step_s"}
-    ours = [row for row in rows if row["backend"] == "fusionbackend" and "failure" not in row]
-    pairs = [(row, Contender(row["workload"], name, arguments, caches)) for row in ours for name in keys]
-    for _, contender in pairs:
-        contender.send("first_step")
-    for row, contender in pairs:
-        contender.receive(arguments.deadline)
-        row[keys[contender.row["backend"]]] = contender.row.get("first_step_s", float("nan"))
-        contender.dismiss()
-    for _, contender in pairs:
-        contender.close()
-    for row in ours:
+    for row in (row for row in rows if row["backend"] == "fusionbackend" and "failure" not in row):
+        for contender in [_start(row["workload"], name, arguments, caches) for name in keys]:
+            contender.receive(arguments.deadline)
+            row[keys[contender.row["backend"]]] = contender.row.get("first_step_s", float("nan"))
+            contender.close()
         warm, alone = (row[key] for key in keys.values())
         print(
             f"{row['workload']:<24}first step with a warm cache {warm:.1f} s, with Dynamo alone {alone:.1f} s"
@@ -134,8 +92,8 @@ def measure_warm_start(rows: list[Row], arguments: argparse.Namespace, caches: s
 
 
 def _backend(name: str) -> str:
-    if name not in backends.NAMES and not name.startswith("fusionbackend:"):
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(backends.NAMES)}")
+    if name not in (*backends.NAMES, catalog.PEER) and not name.startswith("fusionbackend:"):
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(backends.NAMES)}, {catalog.PEER}")
     return name
 
 
@@ -166,10 +124,10 @@ def main() -> int:
         type=_backend,
         default=list(backends.NAMES),
         help=f"from {', '.join(backends.NAMES)}; fusionbackend:a+b picks executors, "
-        "and fusionbackend:a=b sets a switch",
+        f"fusionbackend:a=b sets a switch, and {catalog.PEER} is the workload's usual fastest peer",
     )
     parser.add_argument("--rounds", type=_positive, default=3)
-    parser.add_argument("--steps", type=_positive, default=8, help="steps in a round")
+    parser.add_argument("--steps", type=_positive, help="steps in a round; by default 8 for most workloads")
     parser.add_argument(
         "--together", type=_positive, default=1, help="workloads that compile at the same time"
     )
@@ -190,17 +148,16 @@ def main() -> int:
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if worker.ON_GPU else 'the CPU'}")
     plan, left_out = catalog.plan(arguments.workloads, arguments.backends)
     print(*left_out, table.HEADER, sep="\n", flush=True)
-    runs = list(plan.items())
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as caches:
-        for start in range(0, len(runs), arguments.together):
-            for group in measure(runs[start : start + arguments.together], arguments, caches):
-                rows += group
-                for row in group:
-                    if gains := table.gains(row, rows):
-                        row["gains"] = gains
-                        print(table.format_gains(row), flush=True)
-                _save(rows, arguments.json)
+        for group in measure(plan, arguments, caches):
+            rows = sorted(rows + group, key=lambda row: list(plan).index(row["workload"]))
+            # A workload can be ready before the one whose peers it shares.
+            for row in (row for row in rows if "gains" not in row):
+                if gains := table.gains(row, rows):
+                    row["gains"] = gains
+                    print(table.format_gains(row), flush=True)
+            _save(rows, arguments.json)
         if arguments.warm:
             measure_warm_start(rows, arguments, caches)
             _save(rows, arguments.json)

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import sys
 from dataclasses import replace
@@ -10,6 +11,7 @@ import float8_training
 import pytest
 import torch
 from benchmarking import backends, catalog, table
+from benchmarking.contenders import Contender, paused
 from benchmarking.jobs import JOBS
 from benchmarking.worker import Setup, Trial, worst_error_ratio
 from harness import needs, run_python
@@ -126,6 +128,32 @@ def test_benchmark_plans_groups_and_says_once_what_it_leaves_out(monkeypatch):
     assert not {"resnet", "k-rope"} & runs.keys()
     assert left_out.count("skipping liger: liger_kernel is not installed") == 1
     assert "skipping resnet: timm is not installed" in left_out
+
+
+def test_benchmark_gives_each_workload_its_usual_peer_once():
+    runs, _ = catalog.plan(["sft", "sft-loss", "gpt2", "adamw"], ["fusionbackend", "peer", "eager"])
+    assert {name: each[1:] for name, each in runs.items()} == {
+        "sft": ["inductor", "eager"],
+        "sft-loss": [],
+        "gpt2": ["inductor-cudagraphs", "eager"],
+        "adamw": ["eager"],
+    }
+
+
+def test_a_paused_worker_is_stopped_and_its_first_step_leaves_the_pause_out(tmp_path):
+    contender = Contender(Setup("k-swiglu", "eager", tiny=True, strict=True), str(tmp_path))
+    try:
+        contender.send("first_step")
+        with paused([contender]):
+            (process,) = contender.processes()
+            assert os.waitid(os.P_PID, process.pid, os.WSTOPPED).si_code == os.CLD_STOPPED
+            assert not contender.is_idle(deadline=300)
+        contender.receive(300)
+        assert contender.row["first_step_s"] > 0
+        contender.pauses = [(0, 2), (3, 4), (9, 12), (20, 30)]
+        assert contender.seconds_awake(1, 10) == 6
+    finally:
+        contender.close()
 
 
 def test_the_best_peer_is_the_fastest_of_the_same_precision(tmp_path):

@@ -16,6 +16,20 @@ GROUPS = {
 }
 # Inductor takes minutes to compile the first of a pair, so the second's peers serve if it runs earlier.
 SAME_PEERS = {"sft-loss": "sft"}
+# This stands for the peer that has been fastest on a workload: Inductor's default mode, or the one below.
+PEER = "peer"
+_FASTEST_PEERS = {"packed": "inductor-flex", "adamw": "eager"} | dict.fromkeys(
+    [
+        *("nanogpt", "nanogpt-flex", "convnext", "resnet", "decode", "decode-8"),
+        *("qwen2-1.5b", "gpt2", "bert", "resnet-50", "llama-4l-lora", "vit-base", "t5-small"),
+    ],
+    "inductor-cudagraphs",
+)
+
+
+def steps_in_a_round(name: str) -> int:
+    workload = EVERYTHING[name]
+    return workload.steps if isinstance(workload, Job) else Job.steps
 
 
 def _missing(packages: Iterable[str]) -> str | None:
@@ -38,7 +52,10 @@ def plan(names: list[str], contenders: list[str]) -> tuple[dict[str, list[str]],
         if why := _missing(workload.packages):
             left_out[name] = why
             continue
-        wanted = [each for each in contenders if each not in backends.SPECIALISTS or each in workload.peers]
+        named = dict.fromkeys(
+            _FASTEST_PEERS.get(name, "inductor") if each == PEER else each for each in contenders
+        )
+        wanted = [each for each in named if each not in backends.SPECIALISTS or each in workload.peers]
         left_out |= {each: why for each in wanted if (why := _why_not(each))}
         runs[name] = [each for each in wanted if each not in left_out]
         if SAME_PEERS.get(name) in runs and not all(map(backends.is_ours, runs[name])):

@@ -23,6 +23,8 @@ class Job:
     packages: tuple[str, ...] = ()
     # The backends that run only where they are named here.
     peers: tuple[str, ...] = ()
+    # How many are timed in a round.
+    steps: int = 8
 
 
 _NO_CACHE = {"use_cache": False}
@@ -186,10 +188,10 @@ _TINY_CONVNEXT = {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16)}
 _TINY_RESNET = {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)}
 
 JOBS = {
-    "sft": Job(_sft),
-    "sft-loss": Job(partial(_sft, loss_only=True)),
-    "sft-ckpt": Job(partial(_sft, checkpointing=True)),
-    "sft-lora": Job(partial(_sft, lora=True), packages=("peft",)),
+    "sft": Job(_sft, steps=4),
+    "sft-loss": Job(partial(_sft, loss_only=True), steps=4),
+    "sft-ckpt": Job(partial(_sft, checkpointing=True), steps=4),
+    "sft-lora": Job(partial(_sft, lora=True), packages=("peft",), steps=4),
     "packed": Job(_packed, peers=("inductor-flex",)),
     "moe": Job(Model("qwen3_moe", _MOE, 4, 2048).problem),
     "softcap": Job(_softcap),
@@ -202,7 +204,7 @@ JOBS = {
     "llama-8b-4l-torchao": Job(_converted_by_torchao, packages=("torchao",)),
     "convnext": Job(partial(_classifier, "convnext_tiny", _TINY_CONVNEXT), packages=("timm",)),
     "resnet": Job(partial(_classifier, "resnet50", _TINY_RESNET), packages=("timm",)),
-    "adamw": Job(_adamw),
-    "decode": Job(_decode),
-    "decode-8": Job(partial(_decode, batch=8)),
+    "adamw": Job(_adamw, steps=100),
+    "decode": Job(_decode, steps=100),
+    "decode-8": Job(partial(_decode, batch=8), steps=100),
 }

@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +54,13 @@ class Setup:
     strict: bool
 
 
+class Span(NamedTuple):
+    """Two readings of the monotonic clock, which all processes share."""
+
+    start: float
+    end: float
+
+
 class Trial:
     def __init__(self, setup: Setup) -> None:
         torch.manual_seed(0)
@@ -65,12 +72,12 @@ class Trial:
     def _step(self, batches: list[Arguments] | None = None) -> None:
         self._problem.step(self._function, batches)
 
-    def first_step(self) -> dict[str, Any]:
+    def first_step(self) -> Span:
         _synchronize()
-        started = time.perf_counter()
+        started = time.monotonic()
         self._step()
         _synchronize()
-        return {"first_step_s": time.perf_counter() - started}
+        return Span(started, time.monotonic())
 
     def check(self) -> dict[str, Any]:
         """Compare the outputs and every gradient with eager's, by their distance from a float32 run.
