@@ -1,7 +1,6 @@
 """Functions that torch traces differently from how it runs them, restated as eager has them."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.recording import attention_choice
+from fusionbackend.lowering.recording import attention_choice, resizing
 from fusionbackend.lowering.torch_internals import OpOverload
-from fusionbackend.lowering.trees import map_leaves
 
 aten = torch.ops.aten
 
@@ -39,51 +37,6 @@ def _dropout(function: Callable[..., Any], flag: str) -> Callable[..., Any]:
     return call
 
 
-def _interpolate(
-    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *rest: Any, **named: Any
-) -> Tensor:
-    """Where rounding leaves a side unchanged or doubled, each kernel ignores the factor in its own way."""
-    scale_factor = map_leaves(scale_factor, _as_float_if_fixed)
-    factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (input.dim() - 2)
-    if mode == "area":
-        return F.interpolate(input, size, scale_factor, mode, *rest, **named)
-    if any(isinstance(factor, float) and not factor.is_integer() for factor in factors):
-        result = _resize_by_kernel(input, factors, mode, *rest, **named)
-    else:
-        result = F.interpolate(input, size, scale_factor, mode, *rest, **named)
-    return result.contiguous(memory_format=torch_internals.suggested_memory_format(input))
-
-
-def _as_float_if_fixed(number: Any) -> Any:
-    is_fixed = isinstance(number, torch.SymFloat) and torch_internals.expression_of(number).is_number
-    return float(torch_internals.expression_of(number)) if is_fixed else number
-
-
-class _SymbolicKernels(torch_internals.TorchDispatchMode):
-    """Once autograd has taken an op whole, its fake kernel needs Python's decompositions again."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_internals.with_python_decompositions():
-            return op(*args, **kwargs or {})
-
-
-def _resize_by_kernel(
-    input: Tensor,
-    factors: Sequence[float],
-    mode: str,
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> Tensor:
-    """The call that `F.interpolate` ends in. Torch's own way there takes no symbolic sizes."""
-    sides = [torch.sym_int(side * factor) for side, factor in zip(input.shape[2:], factors)]
-    name = f"upsample_{mode.replace('-', '_')}{len(sides)}d{'_aa' * antialias}"
-    op = getattr(aten, f"_{name}" if antialias or mode == "nearest-exact" else name).default
-    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
-    with torch_internals.without_python_decompositions(), _SymbolicKernels():
-        return op(input, sides, *corners, *([] if recompute_scale_factor else map(float, factors)))
-
-
 def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
     """Looking each class up makes one that is out of range an error."""
     if torch_internals.is_provable(num_classes == -1) or input.dtype is not torch.int64:
@@ -107,8 +60,7 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention_choice.attend_both_ways,
     F.dropout: _dropout(F.dropout, "training"),
     **{each: _dropout(each, "train") for each in (torch.dropout, aten.dropout, aten.dropout.default)},
-    **dict.fromkeys((F.interpolate, F.upsample, F.upsample_nearest), _interpolate),
-    F.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
+    **resizing.FORMS,
     **dict.fromkeys((F.one_hot, aten.one_hot, aten.one_hot.default), _one_hot),
     **dict.fromkeys(
         (F.cosine_similarity, aten.cosine_similarity, aten.cosine_similarity.default), _cosine_similarity

@@ -89,6 +89,7 @@ from fusionbackend.lowering.torch_internals.operators import (
     is_composite,
     is_flex_attention,
     is_operator,
+    nn_functions,
     op_named,
     registered_op_names,
     scaled_mm,

@@ -9,6 +9,8 @@ from torch._higher_order_ops.effects import has_effects
 
 OpOverload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
+# What `torch.nn.functional` calls.
+nn_functions = torch._C._nn
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

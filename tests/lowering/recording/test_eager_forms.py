@@ -52,6 +52,43 @@ def test_factors_that_rounding_undoes(native, mode, channels_last):
     native.check(function, x)
 
 
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_an_image_of_bytes_is_resized_as_by_eagers_kernel(mode, channels_last, dynamic):
+    def function(x):
+        settings = [{"size": 9}, {"size": (x.shape[2] + 3, 4)}, {"scale_factor": 2}, {"scale_factor": 1.5}]
+        if mode != "nearest":
+            settings += [{"size": 4, "antialias": True}, {"size": 9, "align_corners": True}]
+        return [F.interpolate(x, mode=mode, **each) for each in settings]
+
+    compiled = torch.compile(function, backend="fusionbackend", dynamic=dynamic, options={"strict": True})
+    for height in (5, 7):
+        x = torch.randint(256, (2, 3, height, 6), dtype=torch.uint8)
+        x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+        torch.testing.assert_close(compiled(x), function(x), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+def test_resizing_ops_that_are_called_directly(dtype, dynamic):
+    def function(x):
+        aten = torch.ops.aten
+        return [
+            torch._C._nn.upsample_nearest2d(x, None, [1.2, 2.1]),
+            torch._C._nn.upsample_bilinear2d(x, [9, 9], True, None),
+            aten.upsample_bilinear2d.vec(x, None, False, scale_factors=[1.2, 1.1]),
+            aten.upsample_bilinear2d(x, [9, 9], False),
+            aten.upsample_nearest2d.default(x, [8, 12], 2.1, 2.1),
+            aten._upsample_nearest_exact2d(x, [8, 12], None, 2.1),
+            aten.upsample_nearest1d(x[0], [12], scales=2.1),
+        ]
+
+    x = torch.randint(256, (2, 3, 4, 6)).to(dtype)
+    compiled = torch.compile(function, backend="fusionbackend", dynamic=dynamic, options={"strict": True})
+    torch.testing.assert_close(compiled(x), function(x), check_stride=True)
+
+
 @pytest.mark.parametrize(("mode", "rank"), [("linear", 1), ("nearest", 1), ("trilinear", 3), ("nearest", 3)])
 def test_fractional_factors_in_other_ranks(native, mode, rank):
     native.check(
