@@ -28,7 +28,8 @@ def hardtanh(call: Call, x: Value, low: Any = -1, high: Any = 1) -> Value:
 @lowers(aten.hardsigmoid.default)
 def hardsigmoid(call: Call, x: Value) -> Value:
     x = P.widen(x)
-    return P.where(P.le(x, -3), 0, P.where(P.ge(x, 3), 1, (x + 3) / 6))
+    ramp = (x + 3) / 6
+    return P.where(P.lt(P.abs(x), 3), ramp, P.stop_gradient(P.minimum(P.maximum(ramp, 0), 1)))
 
 
 @lowers(aten.hardswish.default)

@@ -7,7 +7,7 @@ import torch
 from fusionbackend.lowering import prims as P
 from fusionbackend.lowering.aten.activations import log_sigmoid
 from fusionbackend.lowering.aten.gradients import with_gradient
-from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, lowers
+from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, lowers, static
 from fusionbackend.lowering.aten.searches import assert_all
 from fusionbackend.lowering.ir import Value
 from fusionbackend.lowering.symbolic.sizes import Size
@@ -95,3 +95,64 @@ def binary_cross_entropy(
 @lowers(aten.soft_margin_loss.default)
 def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN) -> Value:
     return _reduce(P.log1p(P.exp(-(call.wide(x) * call.wide(target)))), reduction)
+
+
+def _hinge(x: Value) -> Value:
+    return P.where(P.gt(x, 0), x, 0)
+
+
+def _by_sample(x: Value) -> Value:
+    return P.reshape(x, shape=(1, 1, *x.shape)[-2:])
+
+
+def _require_known_shape(reduction: int, is_single: bool) -> None:
+    if reduction == _NONE and is_single:
+        raise Unsupported("has a result with no dimension, where Dynamo assumes one")
+
+
+def _reduce_samples(call: Call, terms: Value, reduction: int) -> Value:
+    """`terms` has the samples in its first dimension, and the classes in its last."""
+    losses = P.sum(terms, dims=tuple(range(1, terms.rank))) / call.wide(terms.shape[-1])
+    return P.reshape(_reduce(losses, reduction), shape=call.out.shape)
+
+
+@lowers(aten.multi_margin_loss.default)
+def multi_margin_loss(
+    call: Call,
+    x: Value,
+    target: Value,
+    p: Any = 1,
+    margin: Any = 1,
+    weight: Value | None = None,
+    reduction: int = _MEAN,
+) -> Value:
+    _require_known_shape(reduction, is_single=not target.rank)
+    x = _by_sample(P.widen(x))
+    label = P.reshape(target, shape=(x.shape[0], 1))
+    excess = _hinge(call.wide(margin) - P.take_along(x, label, 1) + x)
+    terms = excess if static(p) == 1 else excess * excess
+    if weight:
+        terms = terms * P.widen(P.gather(P.stop_gradient(at_least_1d(weight)), label))
+    return _reduce_samples(call, P.where(P.ne(P.positions(x, 1), label), terms, 0), reduction)
+
+
+@lowers(aten.multilabel_margin_loss_forward.default, used_results=1)
+def multilabel_margin_loss(call: Call, x: Value, target: Value, reduction: int) -> Value:
+    """A sample's labels end at its first -1. Each is set against every class that is not among them."""
+    _require_known_shape(reduction, is_single=x.rank < 2)
+    x, target = _by_sample(P.widen(x)), _by_sample(target)
+    assert_all(P.ge(target, -1) & P.lt(target, x.shape[1]), "argument #2 'target' is out of range")
+    places = P.positions(target, 1)
+    end = P.amin(P.where(P.lt(target, 0), places, x.shape[1]), dims=(1,))
+    is_label = P.lt(places, P.reshape(end, shape=(x.shape[0], 1)))
+
+    def by_label(each: Value) -> Value:
+        return P.reshape(each, shape=(*x.shape, 1))
+
+    def by_class(each: Value) -> Value:
+        return P.reshape(each, shape=(each.shape[0], 1, x.shape[1]))
+
+    matches = by_label(is_label) & P.eq(by_label(target), by_class(places))
+    is_rival = P.eq(P.sum(P.convert(matches, torch.int32), dims=(1,)), 0)
+    terms = _hinge(1 - by_label(P.take_along(x, P.where(is_label, target, 0), 1)) + by_class(x))
+    return _reduce_samples(call, P.where(by_label(is_label) & by_class(is_rival), terms, 0), reduction)

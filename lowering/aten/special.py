@@ -116,7 +116,7 @@ def _times_log(x: Value, y: Value, logarithm: P.Pointwise, pole: float) -> Value
     """Zero where `x` is, unless `y` is NaN. There `x` gets a gradient only if the logarithm is finite."""
     product = x * logarithm(y)
     carrier = P.where(P.eq(x, 0) & P.le(y, pole), P.stop_gradient(x), x) * logarithm(y)
-    return P.revalue(P.where(P.eq(x, 0) & ~P.isnan(y), 0, product), carrier)
+    return P.revalue(P.stop_gradient(P.where(P.eq(x, 0) & ~P.isnan(y), 0, product)), carrier)
 
 
 @lowers(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)

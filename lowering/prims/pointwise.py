@@ -199,6 +199,13 @@ def _share_of_tie(g: Value, loses: Value, a: Value, b: Value) -> Value:
     return where(loses, 0, where(eq(a, b), g * 0.5, g))
 
 
+def _over_squared_radius(a: Value, b: Value) -> Value:
+    """Zero at the origin, as in eager."""
+    squared = a * a + b * b
+    at_origin = eq(squared, 0)
+    return where(at_origin, 0, a / where(at_origin, 1, squared))
+
+
 def _pow_base(g: Value, _: Value, base: Value, power: Value) -> Value:
     return where(eq(power, 0), 0, g * (power * pow(base, power - 1)))
 
@@ -249,8 +256,8 @@ pow = Pointwise("pow", torch.pow, _pow_base, _pow_exponent)
 atan2 = Pointwise(
     "atan2",
     torch.atan2,
-    lambda g, y, a, b: g * b / (a * a + b * b),
-    lambda g, y, a, b: g * -a / (a * a + b * b),
+    lambda g, y, a, b: g * _over_squared_radius(b, a),
+    lambda g, y, a, b: g * -_over_squared_radius(a, b),
 )
 maximum = Pointwise(
     "maximum",

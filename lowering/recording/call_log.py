@@ -14,6 +14,7 @@ from fusionbackend.lowering.prims.foreign import Callee
 from fusionbackend.lowering.recording import eager_forms, foreach, found_sizes
 from fusionbackend.lowering.recording.foreign_use import foreign_use, written_arguments
 from fusionbackend.lowering.recording.records import AtenCall, Foreign, Recording, Slot, meta_of
+from fusionbackend.lowering.recording.refusals import refuse_as_eager_does
 from fusionbackend.lowering.symbolic.strides import same_layout
 from fusionbackend.lowering.torch_internals import OpOverload
 from fusionbackend.lowering.trees import leaves, map_leaves
@@ -48,6 +49,7 @@ class CallLog(torch_internals.TorchDispatchMode):
             return self._run_foreign(op, args, kwargs)
         if op.namespace == "prim" or op.overloadpacket.__name__.startswith(("sym_", "is_")):
             return op(*args, **kwargs)
+        refuse_as_eager_does(op, args, kwargs)
         if form := self._other_form(op, args, kwargs):
             with self:
                 return form()

@@ -1,5 +1,6 @@
 """Functions that torch traces differently from how it runs them, restated as eager has them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
 from fusionbackend.lowering.recording import attention_choice, resizing
+from fusionbackend.lowering.recording.undecomposed import undecomposed
 from fusionbackend.lowering.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -23,6 +25,12 @@ _FOLLOW_FORMAT_ON_CPU = (
     aten.max_unpool2d,
     *(aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d),
     *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training),
+)
+# Their decompositions count labels after the last, and have another gradient exactly at the margin.
+_MARGIN_LOSSES = (
+    *(F.multi_margin_loss, aten.multi_margin_loss, aten.multi_margin_loss.default),
+    *(F.multilabel_margin_loss, aten.multilabel_margin_loss, aten.multilabel_margin_loss.default),
+    *(aten.multilabel_margin_loss_forward, aten.multilabel_margin_loss_forward.default),
 )
 
 
@@ -61,6 +69,7 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     F.dropout: _dropout(F.dropout, "training"),
     **{each: _dropout(each, "train") for each in (torch.dropout, aten.dropout, aten.dropout.default)},
     **resizing.FORMS,
+    **{loss: functools.partial(undecomposed, loss) for loss in _MARGIN_LOSSES},
     **dict.fromkeys((F.one_hot, aten.one_hot, aten.one_hot.default), _one_hot),
     **dict.fromkeys(
         (F.cosine_similarity, aten.cosine_similarity, aten.cosine_similarity.default), _cosine_similarity

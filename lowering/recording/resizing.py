@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
+from fusionbackend.lowering.recording.undecomposed import undecomposed
 from fusionbackend.lowering.trees import leaves, map_leaves
 
 aten = torch.ops.aten
@@ -56,19 +57,6 @@ def _op_name(mode: str, rank: int, antialias: bool = False) -> str:
     return f"_{name}" if antialias or mode == "nearest-exact" else name
 
 
-class _SymbolicKernels(torch_internals.TorchDispatchMode):
-    """Once autograd has taken an op whole, its fake kernel needs Python's decompositions again."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_internals.with_python_decompositions():
-            return op(*args, **kwargs or {})
-
-
-def _undecomposed(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    with torch_internals.without_python_decompositions(), _SymbolicKernels():
-        return op(*args, **kwargs)
-
-
 def _by_kernel(
     input: Tensor,
     size: Any,
@@ -84,7 +72,7 @@ def _by_kernel(
     op = getattr(aten, _op_name(mode, input.dim() - 2, antialias)).default
     corners = [] if mode.startswith("nearest") else [bool(align_corners)]
     scales = [] if recompute_scale_factor else map(float, factors)
-    return _undecomposed(op, input, sides or _for_each_side(size, input), *corners, *scales)
+    return undecomposed(op, input, sides or _for_each_side(size, input), *corners, *scales)
 
 
 def _called_directly(op: Callable[..., Tensor], mode: str, *args: Any, **kwargs: Any) -> Tensor:
@@ -96,7 +84,7 @@ def _called_directly(op: Callable[..., Tensor], mode: str, *args: Any, **kwargs:
     names = ["input", "output_size", *["align_corners"] * ("nearest" not in mode), "scale_factors"]
     named = dict(zip(names, args)) | kwargs
     if len(args) > len(names) or not isinstance(named.get("scale_factors", 0), list | tuple | None):
-        return _undecomposed(op, *args, **kwargs)
+        return undecomposed(op, *args, **kwargs)
     return _by_kernel(image, named["output_size"], named["scale_factors"], mode, named.get("align_corners"))
 
 

@@ -142,6 +142,8 @@ def _restate_call(node: fx.Node, copy: fx.Node) -> None:
     if name in pair_ops.ARITHMETIC and not kwargs and len(args) == pair_ops.ARITHMETIC[name]:
         if not all(isinstance(_example(x), (Tensor, int, float, complex, *SYMBOLIC)) for x in node.args):
             raise Unsupported("has an operand that is no number")
+        if name in ("complex", "polar") and len({_example(x).dtype for x in node.args}) > 1:
+            raise Unsupported("has parts of two dtypes, which eager refuses")
         layout = result.dtype.to_real(), memory_order(*_seen_layout(result))
         copy.target, copy.args = (
             pair_ops.complex_arithmetic,

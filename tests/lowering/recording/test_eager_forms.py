@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from harness import run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import fusionbackend
 from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO, error_ratio
 
 attend = F.scaled_dot_product_attention
@@ -208,3 +209,70 @@ def test_an_empty_batch_with_a_mask(native, dtype):
     eager = sdpa_kernel(SDPBackend.MATH)(function)
     arguments = native.randn(0, 2, 6, 8, dtype=dtype), native.randn(0, 6, grad=False) > 0
     native.check(eager, *arguments, compiled=native.compile(function))
+
+
+# Whole numbers put some classes exactly at the margin.
+SCORES = [[1.0, 2, 3, 0.5], [0, 1, -1, 1], [2, 2, 1, 4]]
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_a_margin_loss_of_several_labels_ends_them_at_the_first_minus_one(target, reduction):
+    def function(x, labels):
+        return F.multilabel_margin_loss(x, labels, reduction=reduction), F.multilabel_margin_loss(
+            x[0], labels[0]
+        )
+
+    labels = torch.tensor([[2, 0, -1, 1], [1, 1, 1, 1], [-1, 1, 2, 3]], device=target.device)
+    target.check(function, torch.tensor(SCORES, device=target.device, requires_grad=True), labels)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_a_class_exactly_at_the_margin_has_no_gradient(target, reduction):
+    def function(x, labels, weight):
+        return [
+            F.multi_margin_loss(x, labels, reduction=reduction),
+            F.multi_margin_loss(x, labels, 2, 1.5, weight, reduction=reduction),
+            F.multi_margin_loss(x[0], labels[:1], reduction=reduction),
+        ]
+
+    x = torch.tensor(SCORES, device=target.device, requires_grad=True)
+    target.check(function, x, torch.tensor([1, 3, 0], device=target.device), x[2].detach())
+
+
+def test_margin_losses_with_changing_sizes(cpu):
+    def function(x, labels):
+        return F.multi_margin_loss(x, labels[:, 0].abs()) + F.multilabel_margin_loss(x, labels)
+
+    compiled = cpu.compile(function, dynamic=True)
+    for shape in ((3, 5), (6, 4)):
+        cpu.check(function, cpu.randn(*shape), torch.randint(-1, 4, shape), compiled=compiled)
+    assert len(fusionbackend.reports()) == 1
+
+
+def test_a_margin_loss_of_one_sample_has_no_dimension(cpu):
+    def function(x, label):
+        return [
+            F.multi_margin_loss(x, label, reduction="none"),
+            F.multilabel_margin_loss(x, label.expand(4), reduction="none"),
+        ]
+
+    x, label = torch.tensor(SCORES[0]), torch.tensor(1)
+    torch.testing.assert_close(cpu.compile(function, strict=False)(x, label), function(x, label))
+
+
+def test_gradients_where_the_formula_has_no_value(target):
+    def function(y, x, z):
+        return (
+            torch.atan2(y, x),
+            F.hardsigmoid(z),
+            y.xlogy(x.detach()),
+            torch.special.xlog1py(y, x.detach() - 1),
+        )
+
+    rows = [0.0, 0, 1, -2], [0.0, 1, 0, 3], [torch.nan, -3, 3, 1]
+    leaves = [torch.tensor(row, device=target.device, requires_grad=True) for row in rows]
+    got, want = (
+        torch.autograd.grad(each(*leaves), leaves, [torch.ones_like(leaves[0])] * 4)
+        for each in (target.compile(function), function)
+    )
+    torch.testing.assert_close(got, want)
