@@ -15,6 +15,7 @@ from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.frontend.subgraph import check_lowers
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import Mode, mode_restored
+from fusionbackend.lowering.recording.eager_forms import KEEP_DTYPE_OF
 from fusionbackend.lowering.recording.flex_attention import HasKernel, WrittenOut
 from fusionbackend.lowering.recording.recorder import Recorder
 from fusionbackend.lowering.recording.records import (
@@ -329,7 +330,8 @@ class Analysis:
         theirs = leaves(example_of(node), torch.Tensor)
         for type, example in zip(ours, theirs):
             count = self._table.convert(example.numel())
-            if type.dtype != example.dtype or hint(product(type.shape)) != hint(count):
+            has_other_dtype = type.dtype != example.dtype and not _has_wrong_example(facts, recording)
+            if has_other_dtype or hint(product(type.shape)) != hint(count):
                 raise Unsupported(
                     "its recording disagrees with Dynamo about the result", Reason.UNSUPPORTED_OP
                 )
@@ -449,6 +451,15 @@ class Analysis:
                 return TensorFacts(cause, memory)
 
         return map_leaves(example, describe)
+
+
+def _has_wrong_example(facts: NodeFacts, recording: Recording) -> bool:
+    """Dynamo has the wrong dtype for the results of a few ops, and so for what follows from them."""
+    return any(call.op in KEEP_DTYPE_OF for call in recording.calls) or any(
+        example.dtype != meta.type.dtype
+        for argument, meta in facts.argument_metas.items()
+        for example in leaves(example_of(argument), torch.Tensor)
+    )
 
 
 def _is_number(example: Any) -> bool:

@@ -10,6 +10,7 @@ from fusionbackend.lowering.aten.gradients import with_gradient
 from fusionbackend.lowering.aten.registry import Call, at_least_1d, aten, lowers, static
 from fusionbackend.lowering.aten.searches import assert_all
 from fusionbackend.lowering.ir import Value
+from fusionbackend.lowering.ir.dtypes import compute_dtype
 from fusionbackend.lowering.symbolic.sizes import Size
 from fusionbackend.lowering.unsupported import Unsupported
 
@@ -23,6 +24,12 @@ def _reduce(losses: Value, reduction: int) -> Value:
     if reduction == _NONE:
         return losses
     return P.mean(losses, dims) if reduction == _MEAN else P.sum(losses, dims=dims)
+
+
+def _unrounded(call: Call, x: Value, target: Value) -> tuple[Value, Value]:
+    """For a loss whose result may be narrower than one of them."""
+    dtype = compute_dtype(torch.promote_types(x.dtype, target.dtype))
+    return call.cast(x, dtype), call.cast(target, dtype)
 
 
 @lowers(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, used_results=1)
@@ -66,12 +73,12 @@ def smooth_l1_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN, 
 def logistic_loss(
     call: Call, x: Value, target: Value, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
 ) -> Value:
-    x, target = call.wide(x), call.wide(target)
+    x, target = _unrounded(call, x, target)
     log_likelihood = log_sigmoid(call, x)
     if pos_weight:
-        log_likelihood = log_likelihood * ((P.stop_gradient(call.wide(pos_weight)) - 1) * target + 1)
+        log_likelihood = log_likelihood * ((P.stop_gradient(call.cast(pos_weight, x.dtype)) - 1) * target + 1)
     losses = (1 - target) * x - log_likelihood
-    return _reduce(losses * P.stop_gradient(call.wide(weight)) if weight else losses, reduction)
+    return _reduce(losses * P.stop_gradient(call.cast(weight, x.dtype)) if weight else losses, reduction)
 
 
 @lowers(aten.binary_cross_entropy.default)
@@ -94,7 +101,8 @@ def binary_cross_entropy(
 
 @lowers(aten.soft_margin_loss.default)
 def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int = _MEAN) -> Value:
-    return _reduce(P.log1p(P.exp(-(call.wide(x) * call.wide(target)))), reduction)
+    x, target = _unrounded(call, x, target)
+    return _reduce(P.log1p(P.exp(-(x * target))), reduction)
 
 
 def _hinge(x: Value) -> Value:

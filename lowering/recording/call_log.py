@@ -61,7 +61,7 @@ class CallLog(torch_internals.TorchDispatchMode):
             # Global average pooling restates the strides of its dimensions of size 1.
             self._log(torch.ops.aten.squeeze_.dims, (args[0], []), {}, op(*args, **kwargs))
             return args[0]
-        result = eager_forms.with_eager_strides(op, args, op(*args, **kwargs))
+        result = eager_forms.as_eager_gives_it(op, args, op(*args, **kwargs))
         if self._is_decomposed(op):
             with self:
                 parts = torch_internals.decomposition_of(op)(*args, **kwargs)

@@ -19,6 +19,12 @@ aten = torch.ops.aten
 _SCATTERS_INTO_VIEWS = (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)
 # Their fake kernels chain several ops, and the last of those decides the layout.
 _ELEMENTWISE = (aten.copysign, aten.div, aten.floor_divide, aten.xlogy, aten.special_xlog1py)
+# Their results have the dtype of the argument at this position, where their fake kernels promote.
+KEEP_DTYPE_OF = {
+    aten.binary_cross_entropy_with_logits.default: 1,
+    aten.soft_margin_loss.default: 0,
+    aten.normal.Tensor_Tensor: 0,
+}
 # Their results are channels-last if the input looks it, and otherwise contiguous.
 _FOLLOW_FORMAT_ON_CPU = (
     aten.channel_shuffle,
@@ -86,9 +92,11 @@ def function_for(target: Any) -> Callable[..., Any]:
     return getattr(target, "recorded_form", None) or _FORMS.get(target, target)
 
 
-def with_eager_strides(op: OpOverload, args: Any, result: Any) -> Any:
-    """`result` laid out as the real kernel's, where the fake one differs."""
+def as_eager_gives_it(op: OpOverload, args: Any, result: Any) -> Any:
+    """`result` with the dtype and strides of the real kernel's, where the fake one differs."""
     packet = op.overloadpacket
+    if op in KEEP_DTYPE_OF:
+        return result.to(args[KEEP_DTYPE_OF[op]].dtype)
     if packet in _SCATTERS_INTO_VIEWS:
         is_stretched = any(torch_internals.is_provable(stride == 0) for stride in result.stride())
         return torch.empty_like(result) if is_stretched else result

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import fusionbackend
 from fusionbackend.debugging.accuracy import MAX_ERROR_RATIO, error_ratio
@@ -276,3 +277,32 @@ def test_gradients_where_the_formula_has_no_value(target):
         for each in (target.compile(function), function)
     )
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("narrow", ["logits", "targets", "logits targets"])
+def test_a_loss_of_mixed_dtypes_has_eagers_dtype(target, narrow):
+    def function(x, y, weight):
+        return [
+            F.binary_cross_entropy_with_logits(x, y, weight, pos_weight=weight) * 2,
+            F.soft_margin_loss(x, y) * 2,
+            torch.normal(x.detach(), y * 0),
+        ]
+
+    x, y = target.randn(64).detach(), target.randn(64).detach().sigmoid()
+    x, y = (x.bfloat16() if "logits" in narrow else x), (y.bfloat16() if "targets" in narrow else y)
+    operands = x.requires_grad_(), y, y.float() + 1
+    got, want = target.compile(function)(*operands), function(*operands)
+    # Eager rounds each step to bfloat16.
+    torch.testing.assert_close(got, want, rtol=2e-2, atol=0)
+    assert [each.dtype for each in got] == [y.dtype, x.dtype, x.dtype]
+
+
+def test_a_dtype_that_dynamo_has_wrong_passes_through_a_checkpoint_and_a_fallback(cpu):
+    def function(x, y):
+        losses = F.binary_cross_entropy_with_logits(x, y, reduction="none")
+        spectrum = torch.fft.rfft(losses.float()).abs()
+        return spectrum, checkpoint(torch.sin, losses, use_reentrant=False) * 2, losses.kthvalue(2).values + 1
+
+    operands = torch.zeros(8, requires_grad=True), torch.tensor([0.0, 1] * 4).bfloat16()
+    compiled = cpu.compile(function, strict=False, fallback_ops="kthvalue")
+    torch.testing.assert_close(compiled(*operands), function(*operands))
