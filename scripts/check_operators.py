@@ -13,13 +13,13 @@ from operators.judges import judge_all
 from operators.page import coverage_page
 from operators.verdicts import Outcome, Settings, entries
 
+DTYPES = ["float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool"]
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="operators to run; all by default")
-    parser.add_argument(
-        "--dtypes", nargs="+", choices=["float32", "bfloat16"], default=["float32", "bfloat16"]
-    )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:2])
     parser.add_argument("--samples", type=int, default=8, help="the most samples for each operator")
     parser.add_argument("--executors", default="cudnn,triton")
     parser.add_argument("--dynamic", action="store_true")

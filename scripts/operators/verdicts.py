@@ -17,6 +17,8 @@ _UNREPEATABLE = (
     *("empty", "rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "rrelu", "cauchy"),
     *("exponential", "geometric", "fractional", "lowrank", "resize"),
 )
+# Within these a result needs no comparison with float64.
+_TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
 
 
 class Outcome(enum.Enum):
@@ -124,7 +126,10 @@ def _compare(op: Any, sample: Any, got: list[Any], want: list[Any], dtype: torch
         return
     if "multi_head" in op.name and sample.args[9]:  # Its dropout probability.
         return
-    tolerance = 2e-4 if dtype is torch.float32 else 0
+    # Integers can give results in float32, such as a distance.
+    floats = {x.dtype for x in want if isinstance(x, torch.Tensor) and x.is_floating_point()}
+    judged = dtype if dtype.is_floating_point or len(floats) != 1 else floats.pop()
+    tolerance = _TOLERANCES.get(judged, 0)
     assert_close = functools.partial(
         torch.testing.assert_close, equal_nan=True, rtol=tolerance, atol=tolerance
     )
@@ -141,7 +146,7 @@ def _compare(op: Any, sample: Any, got: list[Any], want: list[Any], dtype: torch
         try:
             assert_close(ours, eager)
         except AssertionError:
-            if not _is_as_accurate(ours, eager, exact()[position]):
+            if judged is torch.float64 or not _is_as_accurate(ours, eager, exact()[position]):
                 written = _where_written(ours, eager, poisoned()[position])
                 assert_close(written, eager, msg=f"result {position}: {{}}".format)
 
