@@ -68,6 +68,10 @@ def _is_stretched(shape: Sequence[Any], whole: Sequence[Any]) -> bool:
     return len(shape) != len(whole) or any(seen_value(a) == 1 != seen_value(b) for a, b in zip(shape, whole))
 
 
+def _misfit(given: dict[str, Any], name: str, shape: Sequence[Any]) -> str | None:
+    return f"`{name}` in a shape that does not fit" if _is_stretched(given[name].shape, shape) else None
+
+
 def _fits_into(first: str, names: str) -> Rule:
     def rule(given: dict[str, Any]) -> str | None:
         shape = given[first].shape
@@ -94,25 +98,28 @@ def _values_of_another_dtype(given: dict[str, Any]) -> str | None:
     return None if is_provable(given["values"].numel() == 1) else _dtype_of("self", "values")(given)
 
 
-def _too_few_slices(given: dict[str, Any]) -> str | None:
+def _short_of_indexed(given: dict[str, Any]) -> str | None:
     x, source = given["self"], given["source"]
     if not (x.dim() and source.dim()):
         return None
     shape = list(x.shape)
     shape[given["dim"]] = given["index"].numel()
-    return "`source` in a shape that does not fit" if _is_stretched(source.shape, shape) else None
+    return _misfit(given, "source", shape)
 
 
-def _fills(view: OpOverload) -> Rule:
-    def rule(given: dict[str, Any]) -> str | None:
-        x, source, *place = given.values()
-        return (
-            "`src` in a shape that does not fit"
-            if _is_stretched(source.shape, view(x, *place).shape)
-            else None
-        )
+def _short_of_selection(given: dict[str, Any]) -> str | None:
+    shape = list(given["self"].shape)
+    del shape[given["dim"]]
+    return _misfit(given, "src", shape)
 
-    return rule
+
+def _short_of_slice(given: dict[str, Any]) -> str | None:
+    shape, dim = list(given["self"].shape), given.get("dim", 0)
+    bounds = [given.get(name) for name in ("start", "end", "step")]
+    if any(size is not None and seen_value(size) is None for size in (shape[dim], *bounds)):
+        return None
+    shape[dim] = len(range(seen_value(shape[dim]))[slice(*map(seen_value, bounds))])
+    return _misfit(given, "src", shape)
 
 
 def _no_such_dimension(given: dict[str, Any]) -> str | None:
@@ -154,8 +161,8 @@ _applies(_rank_at_most("self", 1), "addmv")
 _applies(_rank_at_most("index", 1), "index_reduce")
 _applies(_fits_into("self", "weight pos_weight"), "binary_cross_entropy binary_cross_entropy_with_logits")
 _applies(_fits_into("self", "target"), "soft_margin_loss")
-_applies(_too_few_slices, "index_add index_copy")
-_applies(_fills(torch.ops.aten.select.int), "select_scatter")
-_applies(_fills(torch.ops.aten.slice.Tensor), "slice_scatter")
+_applies(_short_of_indexed, "index_add index_copy")
+_applies(_short_of_selection, "select_scatter")
+_applies(_short_of_slice, "slice_scatter")
 _applies(_no_such_dimension, "sort")
 _applies(_empty_range, "uniform")

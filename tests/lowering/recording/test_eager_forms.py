@@ -217,14 +217,14 @@ SCORES = [[1.0, 2, 3, 0.5], [0, 1, -1, 1], [2, 2, 1, 4]]
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
-def test_a_margin_loss_of_several_labels_ends_them_at_the_first_minus_one(target, reduction):
+def test_a_margin_loss_of_several_labels_ends_them_at_the_first_minus_one(triton, reduction):
     def function(x, labels):
         return F.multilabel_margin_loss(x, labels, reduction=reduction), F.multilabel_margin_loss(
             x[0], labels[0]
         )
 
-    labels = torch.tensor([[2, 0, -1, 1], [1, 1, 1, 1], [-1, 1, 2, 3]], device=target.device)
-    target.check(function, torch.tensor(SCORES, device=target.device, requires_grad=True), labels)
+    labels = torch.tensor([[2, 0, -1, 1], [1, 1, 1, 1], [-1, 1, 2, 3]], device=triton.device)
+    triton.check(function, torch.tensor(SCORES, device=triton.device, requires_grad=True), labels)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
