@@ -15,7 +15,7 @@ from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.frontend.subgraph import check_lowers
 from fusionbackend.lowering.ir import Scope
 from fusionbackend.lowering.modes import Mode, mode_restored
-from fusionbackend.lowering.recording.eager_forms import KEEP_DTYPE_OF
+from fusionbackend.lowering.recording.as_eager.eager_forms import KEEP_DTYPE_OF
 from fusionbackend.lowering.recording.flex_attention import HasKernel, WrittenOut
 from fusionbackend.lowering.recording.recorder import Recorder
 from fusionbackend.lowering.recording.records import (

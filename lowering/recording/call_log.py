@@ -11,10 +11,11 @@ from fusionbackend.lowering import aten, torch_internals
 from fusionbackend.lowering.aten.scalars import ScalarTable
 from fusionbackend.lowering.prims import TensorData
 from fusionbackend.lowering.prims.foreign import Callee
-from fusionbackend.lowering.recording import eager_forms, foreach, found_sizes
+from fusionbackend.lowering.recording import foreach, found_sizes
+from fusionbackend.lowering.recording.as_eager import eager_forms
+from fusionbackend.lowering.recording.as_eager.refusals import refuse_as_eager_does
 from fusionbackend.lowering.recording.foreign_use import foreign_use, written_arguments
 from fusionbackend.lowering.recording.records import AtenCall, Foreign, Recording, Slot, meta_of
-from fusionbackend.lowering.recording.refusals import refuse_as_eager_does
 from fusionbackend.lowering.symbolic.strides import same_layout
 from fusionbackend.lowering.torch_internals import OpOverload
 from fusionbackend.lowering.trees import leaves, map_leaves

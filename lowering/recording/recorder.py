@@ -15,7 +15,8 @@ from torch import fx
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.aten.scalars import SYMBOLIC, ScalarTable
 from fusionbackend.lowering.modes import Mode, mode_restored
-from fusionbackend.lowering.recording import eager_forms, foreach, found_sizes
+from fusionbackend.lowering.recording import foreach, found_sizes
+from fusionbackend.lowering.recording.as_eager import eager_forms
 from fusionbackend.lowering.recording.call_log import CallLog
 from fusionbackend.lowering.recording.flex_attention import WrittenOut
 from fusionbackend.lowering.recording.own_backward import record_own_backward

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.recording.eager_forms import function_for
+from fusionbackend.lowering.recording.as_eager.eager_forms import function_for
 from fusionbackend.lowering.unsupported import Reason, Unsupported
 from fusionbackend.splitter.checkpoints import Checkpoint
 from fusionbackend.splitter.facts import example_of

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
 from fusionbackend.lowering.ir.dtypes import LOW_PRECISION
-from fusionbackend.lowering.recording import attention_choice, resizing
-from fusionbackend.lowering.recording.undecomposed import undecomposed
+from fusionbackend.lowering.recording import attention_choice
+from fusionbackend.lowering.recording.as_eager import resizing
+from fusionbackend.lowering.recording.as_eager.undecomposed import undecomposed
 from fusionbackend.lowering.torch_internals import OpOverload
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusionbackend.lowering import torch_internals
-from fusionbackend.lowering.recording.undecomposed import undecomposed
+from fusionbackend.lowering.recording.as_eager.undecomposed import undecomposed
 from fusionbackend.lowering.trees import leaves, map_leaves
 
 aten = torch.ops.aten

@@ -1,0 +1,1 @@
+"""Corrections for the ops that torch traces differently from how it runs them."""
