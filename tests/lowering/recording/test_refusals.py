@@ -45,8 +45,10 @@ def operands():
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("function", REFUSED.values(), ids=REFUSED)
 def test_eagers_error_is_raised(function, dynamic):
+    # Newer fake kernels refuse some of these themselves, and Dynamo then raises before any backend runs.
     with pytest.raises((RuntimeError, IndexError)) as eager:
-        function(*operands())
+        torch.compile(function, backend="eager", dynamic=dynamic)(*operands())
+    torch.compiler.reset()
     first_line = str(eager.value).splitlines()[0]
     with pytest.raises(eager.type, match=re.escape(first_line)):
         torch.compile(function, backend="fusionbackend", dynamic=dynamic)(*operands())
