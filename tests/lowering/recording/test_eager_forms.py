@@ -57,14 +57,14 @@ def test_factors_that_rounding_undoes(native, mode, channels_last):
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
-def test_an_image_of_bytes_is_resized_as_by_eagers_kernel(mode, channels_last, dynamic):
+def test_an_image_of_bytes_is_resized_as_by_eagers_kernel(cpu, mode, channels_last, dynamic):
     def function(x):
         settings = [{"size": 9}, {"size": (x.shape[2] + 3, 4)}, {"scale_factor": 2}, {"scale_factor": 1.5}]
         if mode != "nearest":
             settings += [{"size": 4, "antialias": True}, {"size": 9, "align_corners": True}]
         return [F.interpolate(x, mode=mode, **each) for each in settings]
 
-    compiled = torch.compile(function, backend="fusionbackend", dynamic=dynamic, options={"strict": True})
+    compiled = cpu.compile(function, dynamic=dynamic)
     for height in (5, 7):
         x = torch.randint(256, (2, 3, height, 6), dtype=torch.uint8)
         x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
@@ -73,7 +73,7 @@ def test_an_image_of_bytes_is_resized_as_by_eagers_kernel(mode, channels_last, d
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
-def test_resizing_ops_that_are_called_directly(dtype, dynamic):
+def test_resizing_ops_that_are_called_directly(cpu, dtype, dynamic):
     def function(x):
         aten = torch.ops.aten
         return [
@@ -87,7 +87,7 @@ def test_resizing_ops_that_are_called_directly(dtype, dynamic):
         ]
 
     x = torch.randint(256, (2, 3, 4, 6)).to(dtype)
-    compiled = torch.compile(function, backend="fusionbackend", dynamic=dynamic, options={"strict": True})
+    compiled = cpu.compile(function, dynamic=dynamic)
     torch.testing.assert_close(compiled(x), function(x), check_stride=True)
 
 
@@ -223,8 +223,8 @@ def test_a_margin_loss_of_several_labels_ends_them_at_the_first_minus_one(triton
             x[0], labels[0]
         )
 
-    labels = torch.tensor([[2, 0, -1, 1], [1, 1, 1, 1], [-1, 1, 2, 3]], device=triton.device)
-    triton.check(function, torch.tensor(SCORES, device=triton.device, requires_grad=True), labels)
+    labels = triton.tensor([[2, 0, -1, 1], [1, 1, 1, 1], [-1, 1, 2, 3]])
+    triton.check(function, triton.tensor(SCORES, grad=True), labels)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
@@ -236,8 +236,8 @@ def test_a_class_exactly_at_the_margin_has_no_gradient(target, reduction):
             F.multi_margin_loss(x[0], labels[:1], reduction=reduction),
         ]
 
-    x = torch.tensor(SCORES, device=target.device, requires_grad=True)
-    target.check(function, x, torch.tensor([1, 3, 0], device=target.device), x[2].detach())
+    x = target.tensor(SCORES, grad=True)
+    target.check(function, x, target.tensor([1, 3, 0]), x[2].detach())
 
 
 def test_margin_losses_with_changing_sizes(cpu):
@@ -271,7 +271,7 @@ def test_gradients_where_the_formula_has_no_value(target):
         )
 
     rows = [0.0, 0, 1, -2], [0.0, 1, 0, 3], [torch.nan, -3, 3, 1]
-    leaves = [torch.tensor(row, device=target.device, requires_grad=True) for row in rows]
+    leaves = [target.tensor(row, grad=True) for row in rows]
     got, want = (
         torch.autograd.grad(each(*leaves), leaves, [torch.ones_like(leaves[0])] * 4)
         for each in (target.compile(function), function)
@@ -288,7 +288,7 @@ def test_a_loss_of_mixed_dtypes_has_eagers_dtype(target, narrow):
             torch.normal(x.detach(), y * 0),
         ]
 
-    x, y = target.randn(64).detach(), target.randn(64).detach().sigmoid()
+    x, y = target.randn(64, grad=False), target.randn(64, grad=False).sigmoid()
     x, y = (x.bfloat16() if "logits" in narrow else x), (y.bfloat16() if "targets" in narrow else y)
     operands = x.requires_grad_(), y, y.float() + 1
     got, want = target.compile(function)(*operands), function(*operands)
