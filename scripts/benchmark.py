@@ -86,9 +86,8 @@ def measure_warm_start(rows: list[Row], arguments: argparse.Namespace, caches: s
             row[keys[contender.row["backend"]]] = contender.row.get("first_step_s", float("nan"))
             contender.close()
         warm, alone = (row[key] for key in keys.values())
-        print(
-            f"{row['workload']:<24}first step with a warm cache {warm:.1f} s, with Dynamo alone {alone:.1f} s"
-        )
+        text = f"first step with a warm cache {warm:.1f} s, with Dynamo alone {alone:.1f} s"
+        print(table.line(row["workload"], row["backend"], text))
 
 
 def _backend(name: str) -> str:

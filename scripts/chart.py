@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 BARS = {"eager": "#9aa0a6", "Inductor": "#5b8def", "fusionbackend": "#1f9d63"}
-_LEFT, _WIDTH, _BAR, _GAP, _TOP = 160, 520, 14, 14, 44
+_LEFT, _WIDTH, _BAR, _GAP, _TOP = 180, 500, 14, 14, 44
 
 
 def step_times(files: list[Path]) -> dict[str, dict[str, float]]:
@@ -29,8 +29,10 @@ def chart(times: dict[str, dict[str, float]]) -> str:
         parts.append(f'<text x="{416 + 100 * index}" y="22">{name}</text>')
     y = _TOP
     for workload, each in times.items():
-        parts.append(f'<text x="{_LEFT - 8}" y="{y + 25}" text-anchor="end">{html.escape(workload)}</text>')
-        for name in (name for name in BARS if name in each):
+        names = [name for name in BARS if name in each]
+        middle = y + len(names) * _BAR // 2 + 4
+        parts.append(f'<text x="{_LEFT - 8}" y="{middle}" text-anchor="end">{html.escape(workload)}</text>')
+        for name in names:
             length = each[name] * scale
             parts.append(
                 f'<rect x="{_LEFT}" y="{y}" width="{length:.0f}" height="{_BAR - 1}" fill="{BARS[name]}"/>'

@@ -23,7 +23,7 @@ _COLUMNS = {
 
 
 def line(workload: str, backend: str, text: str) -> str:
-    return f"{workload:<24}{backend:<21} {text}"
+    return f"{workload:<24} {backend:<21} {text}"
 
 
 HEADER = line("workload", "backend", "".join(f"{title:>10}" for title in _COLUMNS.values()))
